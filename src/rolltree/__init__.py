@@ -1,0 +1,1 @@
+"""Post-train agents on exactly the tokens they saw."""

@@ -1,0 +1,3 @@
+from rolltree.cli import main
+
+main()

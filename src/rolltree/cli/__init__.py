@@ -1,0 +1,22 @@
+"""The `rolltree` command. Each command imports its library code when it runs, to start fast."""
+
+import sys
+
+import typer
+
+from rolltree.errors import RolltreeError
+
+app = typer.Typer(
+    help="Post-train agents on exactly the tokens they saw.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app(prog_name="rolltree")
+    except RolltreeError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,1 @@
+"""The record of what a model saw and did, and its store."""

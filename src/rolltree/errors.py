@@ -1,0 +1,34 @@
+"""The errors that reach users as one line, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RolltreeError(Exception):
+    """A failure whose message says where, what, and what to do."""
+
+    exit_code = 1
+
+
+class InputError(RolltreeError, ValueError):
+    """A config, file or argument is wrong."""
+
+    exit_code = 2
+
+
+class RunError(RolltreeError, RuntimeError):
+    """A run that started well cannot go on."""
+
+
+def did_you_mean(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, with a space before it; or nothing."""
+    nearest = difflib.get_close_matches(wrong, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def describe(error: BaseException) -> str:
+    """Somebody else's exception on one line."""
+    text = " ".join(str(error).split())
+    if isinstance(error, RolltreeError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
