@@ -1,0 +1,1 @@
+"""Environments: the protocol, tools, and the built-in ones."""

@@ -1,0 +1,145 @@
+"""What a model saw and did, token for token."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from rolltree.episodes.image import Image
+
+Message = dict[str, Any]
+"""A chat message. Its content is text, or a list of text and image parts."""
+
+
+class Origin(StrEnum):
+    PROMPT = "prompt"
+    OBSERVATION = "observation"
+    IMAGE = "image"
+    SAMPLED = "sampled"
+    FORCED = "forced"
+    DEMONSTRATED = "demonstrated"
+
+
+class FinishReason(StrEnum):
+    TERMINATED = "terminated"
+    TRUNCATED = "truncated"
+    MAX_TURNS = "max_turns"
+    MAX_NEW_TOKENS = "max_new_tokens"
+    CONTEXT_FULL = "context_full"
+    TOOL_TIMEOUT = "tool_timeout"
+    ERROR = "error"
+    SKIPPED = "skipped"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The distribution that a span was drawn from."""
+
+    temperature: float
+    """0 is greedy; the log-probabilities are then those at temperature 1."""
+    version: int
+    """The number of updates that the weights had had."""
+    allowed: tuple[tuple[int, ...], ...] | None = None
+    """For each token, the only ids that could be drawn."""
+    barred: tuple[int, ...] = ()
+    """Stop tokens that could not be drawn yet."""
+
+
+@dataclass(frozen=True)
+class Span:
+    origin: Origin
+    tokens: tuple[int, ...]
+    logprobs: tuple[float, ...] | None = None
+    sampling: Sampling | None = None
+    image: Image | None = None
+
+    def __post_init__(self) -> None:
+        if (self.origin is Origin.SAMPLED) != (self.sampling is not None):
+            raise ValueError("sampled spans, and no others, say how they were sampled")
+        if (self.origin is Origin.IMAGE) != (self.image is not None):
+            raise ValueError("image spans, and no others, hold an image")
+        for values in (self.logprobs, self.sampling and self.sampling.allowed):
+            if values is not None and len(values) != len(self.tokens):
+                raise ValueError(f"{len(values)} values for {len(self.tokens)} tokens")
+
+    @property
+    def trained(self) -> bool:
+        return self.origin in (Origin.SAMPLED, Origin.DEMONSTRATED)
+
+
+@dataclass(frozen=True)
+class Session:
+    """One context window, and so one training row."""
+
+    spans: tuple[Span, ...]
+    messages: tuple[Message, ...] = ()
+    memory: str | None = None
+    """What a condenser carried over from the sessions before."""
+
+    def __len__(self) -> int:
+        return sum(len(span.tokens) for span in self.spans)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token for span in self.spans for token in span.tokens]
+
+    @property
+    def loss_mask(self) -> list[int]:
+        return [int(span.trained) for span in self.spans for _ in span.tokens]
+
+    @property
+    def logprobs(self) -> list[float | None]:
+        return [lp for span in self.spans for lp in span.logprobs or [None] * len(span.tokens)]
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(len(span.tokens) for span in self.spans if span.trained)
+
+    @property
+    def restricted(self) -> bool:
+        return any(
+            span.origin is Origin.FORCED
+            or (span.sampling and (span.sampling.allowed or span.sampling.barred))
+            for span in self.spans
+        )
+
+
+@dataclass(frozen=True)
+class Episode:
+    episode_id: str
+    group_id: str
+    sessions: tuple[Session, ...]
+    reward: float | None
+    """None when the episode failed or was skipped: it is then left out, never scored 0."""
+    finish_reason: FinishReason
+    success: bool | None = None
+    step_rewards: tuple[Mapping[str, float], ...] = ()
+    """The named reward parts of each step of the environment."""
+    messages: tuple[Message, ...] = ()
+    tools: tuple[Mapping[str, Any], ...] = ()
+    task: Mapping[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    tokenizer: str = ""
+    error: str | None = None
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """Turns, and whatever was cut, refused or retried."""
+
+    @property
+    def reward_parts(self) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for parts in self.step_rewards:
+            for name, value in parts.items():
+                totals[name] = totals.get(name, 0.0) + value
+        return totals
+
+
+def images_in(messages: Iterable[Message]) -> Iterator[Image]:
+    for message in messages:
+        if isinstance(content := message.get("content"), list):
+            yield from (part["image"] for part in content if part["type"] == "image")
+
+
+def text_of(content: str | list[dict[str, Any]] | None) -> str:
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content if part["type"] == "text")
+    return content or ""

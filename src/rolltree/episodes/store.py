@@ -1,0 +1,109 @@
+"""A folder of Parquet files, one a step, with each image stored once beside them."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rolltree.episodes import schema
+from rolltree.episodes.image import Image
+from rolltree.episodes.record import Episode, images_in
+from rolltree.errors import InputError, describe
+from rolltree.files import atomic
+
+
+class EpisodeStore:
+    """Episodes in the order written. A step's file appears whole or not at all."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self._read_image = lru_cache(maxsize=256)(self._load_image)
+
+    @classmethod
+    def of_run(cls, run: str | Path) -> Self:
+        """The episodes of a folder that `train` or `eval` wrote, or of its `episodes` folder."""
+        for folder in (Path(run) / "episodes", Path(run)):
+            if (store := cls(folder))._files():
+                return store
+        cause = "holds no episodes" if Path(run).is_dir() else "is not a folder"
+        raise InputError(f"{run} {cause}. Give the --out folder of `rolltree train` or `eval`.")
+
+    def append(self, episodes: Sequence[Episode], step: int) -> None:
+        for episode in episodes:
+            seen = [span.image for s in episode.sessions for span in s.spans if span.image]
+            for image in {*seen, *images_in(episode.messages)}:
+                if not (path := self._image_path(image.digest)).exists():
+                    with atomic(path) as scratch:
+                        scratch.write_bytes(image.png)
+        table = pa.Table.from_pylist([schema.to_row(e, step) for e in episodes], schema.SCHEMA)
+        with atomic(self.folder / f"step-{step:08d}.parquet") as scratch:
+            pq.write_table(table, scratch, compression="zstd", row_group_size=256)
+
+    def drop_after(self, step: int) -> None:
+        for path in self._files():
+            if int(path.stem.removeprefix("step-")) > step:
+                path.unlink()
+
+    def table(self, columns: Sequence[str]) -> pa.Table:
+        """The named columns of every episode, without reading the tokens."""
+        tables = [schema.SCHEMA.empty_table().select(columns)]
+        for path in self._files():
+            with _open(path) as file:
+                tables.append(file.read(columns))
+        return pa.concat_tables(tables)
+
+    def take(self, indices: Iterable[int]) -> list[Episode]:
+        """Episodes by their 0-based rows in `table`."""
+        wanted = list(indices)
+        rows, found, start = np.unique(wanted), {}, 0
+        for path in self._files():
+            with _open(path) as file:
+                for group in range(file.num_row_groups):
+                    end = start + file.metadata.row_group(group).num_rows
+                    if len(here := rows[(rows >= start) & (rows < end)]):
+                        taken = file.read_row_group(group).take(here - start).to_pylist()
+                        for index, row in zip(here.tolist(), taken, strict=True):
+                            found[index] = schema.from_row(row, self._read_image)
+                    start = end
+        return [found[index] for index in wanted]
+
+    def __iter__(self) -> Iterator[Episode]:
+        for path in self._files():
+            with _open(path) as file:
+                for batch in file.iter_batches(batch_size=64):
+                    yield from [schema.from_row(row, self._read_image) for row in batch.to_pylist()]
+
+    def _files(self) -> list[Path]:
+        return sorted(self.folder.glob(f"step-{'[0-9]' * 8}.parquet"))
+
+    def _image_path(self, digest: str) -> Path:
+        if not re.fullmatch("[0-9a-f]+", digest):
+            raise InputError(f"{self.folder}: {digest!r} is not an image's hash.")
+        # Parquet readers pass over names that start with an underscore.
+        return self.folder / "_images" / f"{digest}.png"
+
+    def _load_image(self, digest: str, source: str | None) -> Image:
+        return Image(digest, self._image_path(digest).read_bytes(), source)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path) as file:
+            version = (file.schema_arrow.metadata or {}).get(schema.VERSION_KEY, b"")
+            if not version.isdigit():
+                raise InputError(f"{path}: not a file of rolltree episodes.")
+            if int(version) > schema.FORMAT_VERSION:
+                raise InputError(
+                    f"{path}: episode format {int(version)} is newer than this release's "
+                    f"({schema.FORMAT_VERSION}). Upgrade rolltree."
+                )
+            yield file
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"{path}: cannot read episodes: {describe(error)}") from error
