@@ -1,0 +1,74 @@
+"""Choosing the reader for a source of rows."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rolltree.datasets.delimited import read_delimited
+from rolltree.datasets.in_memory import InMemory
+from rolltree.datasets.json_rows import read_json
+from rolltree.datasets.records import spool_lines
+from rolltree.datasets.table import Storage, Table, fold
+from rolltree.datasets.text import opened
+from rolltree.errors import InputError
+
+_JSON_LINES = (".jsonl", ".ndjson", ".jsonlines")
+_JSON_START = re.compile(rb'\s*(\{\s*["}]|\[\s*[{\]])')
+
+
+def open_table(source: Any, *, columns: Iterable[str] | None = None) -> Table:
+    """Open a JSON Lines, JSON, CSV, TSV or Parquet file, a list of dicts, a Hugging Face data
+    set, or "hf:NAME[:CONFIG][:SPLIT]".
+
+    With `columns`, the table has only those of them that the source has, in any letter case,
+    and `Table.column` gives them without another pass over the file.
+    """
+    wanted = None if columns is None else list(columns)
+    if isinstance(source, Table):
+        return source if wanted is None else Table(source._storage, wanted)
+    return Table(open_storage(source, keep=wanted or (), expected=wanted or ()), wanted)
+
+
+def file_of(source: Any) -> Path | None:
+    """The file that a source names, if it names one."""
+    if isinstance(source, str | os.PathLike) and not str(source).startswith("hf:"):
+        return Path(os.path.expanduser(source))
+    return None
+
+
+def open_storage(source: Any, *, keep: Iterable[str], expected: Iterable[str]) -> Storage:
+    if isinstance(source, str) and re.match(r"\w+://", source):
+        raise InputError(f"{source}: URLs are not fetched. Download the file and give its path.")
+    if (path := file_of(source)) is not None:
+        return _open_file(path, set(map(fold, keep)), set(map(fold, expected)))
+    if isinstance(source, str | os.PathLike):
+        from rolltree.datasets.hugging_face import load_named
+
+        return load_named(str(source))
+    if any(kind.__module__.startswith("datasets.") for kind in type(source).__mro__):
+        from rolltree.datasets.hugging_face import HuggingFace
+
+        return HuggingFace(source, "the data set")
+    if isinstance(source, Sequence) and not isinstance(source, bytes):
+        return InMemory(source, "the list")
+    raise InputError(
+        f"Cannot read rows from a {type(source).__name__}. "
+        "Give a file's path, a list of dicts or a Hugging Face data set."
+    )
+
+
+def _open_file(path: Path, keep: set[str], expected: set[str]) -> Storage:
+    suffix = path.suffix.lower()
+    with opened(path) as file:
+        magic = file.read(5)
+    if suffix in (".parquet", ".pq") or magic == b"PAR1\x15":
+        from rolltree.datasets.parquet import Parquet
+
+        return Parquet(path)
+    spool, offsets = spool_lines(path)
+    head = spool.read(0, min(spool.size, 4096))
+    if suffix in (".json", *_JSON_LINES) or _JSON_START.match(head):
+        return read_json(spool, offsets, keep, one_a_line=suffix in _JSON_LINES)
+    return read_delimited(spool, offsets, keep, expected)

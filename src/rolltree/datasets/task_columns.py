@@ -1,0 +1,78 @@
+"""Which of a table's columns hold the prompt, the answer and the images."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from rolltree.datasets.cells import is_blank, json_in
+from rolltree.datasets.table import Row, Table, quoted
+from rolltree.errors import InputError, did_you_mean
+
+USUAL_NAMES = {
+    "prompt": ("prompt", "question", "problem", "messages"),
+    "answer": ("answer", "answers", "reward_model.ground_truth", "ground_truth", "solution"),
+    "images": ("images", "image", "image_path", "image_paths", "image_file"),
+}
+
+Address = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TaskColumns:
+    """For each role, the places to look in a row, best first: a column, then keys inside it."""
+
+    prompt: tuple[Address, ...]
+    answer: tuple[Address, ...]
+    images: tuple[Address, ...]
+    aliases: tuple[Address, ...]
+
+    @classmethod
+    def find(cls, table: Table, chosen: Mapping[str, str]) -> Self:
+        for role in chosen:
+            if role not in USUAL_NAMES:
+                raise InputError(
+                    f"env.columns.{role}: unknown key. The keys are prompt, answer and images."
+                    + did_you_mean(role, USUAL_NAMES)
+                )
+        found: dict[str, tuple[Address, ...]] = {}
+        for role, usual in USUAL_NAMES.items():
+            name = chosen.get(role)
+            if name in table.columns:
+                found[role] = ((str(name),),)
+                continue
+            addresses = [_address(table, name) for name in ([name] if name else usual)]
+            found[role] = tuple(address for address in addresses if address)
+            if name and not found[role]:
+                raise InputError(
+                    f"{table.name}: env.columns.{role} is {quoted([name])}, but the columns are "
+                    f"{quoted(table.columns)}.{did_you_mean(name, table.columns)}"
+                )
+        if not found["prompt"]:
+            example = table.columns[0] if table.columns else "NAME"
+            raise InputError(
+                f"{table.where(0)}: no question. Looked for a column named prompt, question or "
+                f"problem; found {quoted(table.columns) or 'none'}. "
+                f"Name it with --set env.columns.prompt={example}"
+            )
+        aliases = None if chosen.get("answer") else _address(table, "answer_aliases")
+        return cls(**found, aliases=(aliases,) if aliases else ())
+
+
+def pick(row: Row, addresses: tuple[Address, ...]) -> tuple[str, Any]:
+    """The first of these places that is not empty in this row: its column, and its value."""
+    for column, *keys in addresses:
+        value = row[column]
+        for key in keys:
+            value = json_in(value) if isinstance(value, str) else value
+            value = value.get(key) if isinstance(value, Mapping) else None
+        if not is_blank(value):
+            return column, value
+    return "", None
+
+
+def _address(table: Table, name: str) -> Address | None:
+    if column := table.find(name):
+        return (column,)
+    head, *keys = name.split(".")
+    column = table.find(head) if keys else None
+    return (column, *keys) if column else None
