@@ -1,0 +1,23 @@
+"""Chunks of robot actions to tokens and back."""
+
+from rolltree.actions.chunks import cut_chunks
+from rolltree.actions.errors import ActionDecodeError, ActionRangeError, IncompleteChunkWarning
+from rolltree.actions.fast import FASTActionProcessor
+from rolltree.actions.methods import ChunkTokenizer, fit_tokenizer, load_tokenizer
+from rolltree.actions.normalization import Normalization
+from rolltree.actions.residual_fast import ResidualFASTActionProcessor
+from rolltree.actions.tokenizer import ActionTokenizer
+
+__all__ = [
+    "ActionDecodeError",
+    "ActionRangeError",
+    "ActionTokenizer",
+    "ChunkTokenizer",
+    "FASTActionProcessor",
+    "IncompleteChunkWarning",
+    "Normalization",
+    "ResidualFASTActionProcessor",
+    "cut_chunks",
+    "fit_tokenizer",
+    "load_tokenizer",
+]

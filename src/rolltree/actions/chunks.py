@@ -1,0 +1,177 @@
+"""Chunks of actions and lists of ids, checked once where they enter."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolltree.actions.errors import ActionDecodeError, ActionRangeError
+from rolltree.errors import InputError
+
+Floats = NDArray[np.float64]
+Ints = NDArray[Any]
+# An array, a tensor on the CPU or nested lists: (T, D), (B, T, D), or a list of (T, D).
+Actions = Any
+# A list of ids for each chunk, or the ids of one chunk.
+Tokens = Any
+
+MOST_STEPS = 512
+MOST_JOINTS = 256
+MOST_VALUES = 8192
+# Squares and sums of such numbers still fit a float64.
+_LARGEST_ACTION = 1e100
+_BLOCK_VALUES = 100_000
+
+
+def check_count(name: str, value: Any, least: int, most: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise InputError(f"{name} must be a whole number, not {value!r}")
+    if int(value) < least:
+        raise InputError(f"{name} {value} is too small: the least is {least}")
+    if int(value) > most:
+        raise InputError(f"{name} {value} is too large: the most is {most:,}")
+    return int(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 1e-15 <= float(value) <= 1e15:
+        raise InputError(f"{name} must be a positive number from 1e-15 to 1e15, not {value!r}")
+    return float(value)
+
+
+def check_shape(horizon: Any, dim: Any) -> tuple[int, int]:
+    steps = check_count("time_horizon", horizon, 1, MOST_STEPS)
+    joints = check_count("action_dim", dim, 1, MOST_JOINTS)
+    if steps * joints > MOST_VALUES:
+        raise InputError(
+            f"a chunk of shape ({steps}, {joints}) has more than {MOST_VALUES:,} values. "
+            "Use a shorter horizon"
+        )
+    return steps, joints
+
+
+def blocks(
+    actions: Actions, horizon: int | None = None, dim: int | None = None
+) -> Iterator[tuple[int, Floats]]:
+    """Finite (B, T, D) blocks of bounded size, each with the index of its first chunk."""
+    for first, block in _equal_shapes(actions):
+        shape = block.shape[1:]
+        if 0 in shape or horizon not in (None, shape[0]) or dim not in (None, shape[1]):
+            raise InputError(
+                f"chunk {first} has shape {shape}; expected ({horizon or 'T'}, {dim or 'D'}): "
+                "time steps, then joints"
+            )
+        check_shape(*shape)
+        block = block.astype(np.float64, copy=False)
+        if not np.abs(block).max() <= _LARGEST_ACTION:
+            chunk, step, joint = np.argwhere(~(np.abs(block) <= _LARGEST_ACTION))[0]
+            value, place = block[chunk, step, joint], f"chunk {first + chunk}, step {step}"
+            if math.isfinite(value):
+                raise ActionRangeError(f"{place}, joint {joint}: {value:g} is out of range")
+            found = "NaN" if math.isnan(value) else "infinite"
+            raise InputError(f"{place}, joint {joint} is {found}; actions must be finite")
+        yield first, block
+
+
+def _numbers(data: Any, what: str) -> NDArray[Any]:
+    try:
+        array = np.asarray(data)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{what}: not an array of numbers with one shape ({error})") from error
+    if array.dtype.kind not in "fiub":
+        raise InputError(f"{what}: expected real numbers, found {array.dtype}")
+    return array
+
+
+def _equal_shapes(actions: Actions) -> Iterator[tuple[int, NDArray[Any]]]:
+    if isinstance(actions, list | tuple) and (
+        not actions or _numbers(actions[0], "chunk 0").ndim == 2
+    ):
+        run: list[NDArray[Any]] = []
+        for index, item in enumerate(actions):
+            chunk = _numbers(item, f"chunk {index}")
+            if chunk.ndim != 2:
+                raise InputError(f"chunk {index} has shape {chunk.shape}; expected (T, D)")
+            if run and (chunk.shape != run[0].shape or len(run) * chunk.size > _BLOCK_VALUES):
+                yield index - len(run), np.array(run)
+                run = []
+            run.append(chunk)
+        if run:
+            yield len(actions) - len(run), np.array(run)
+        return
+    array = _numbers(actions, "actions")
+    if array.ndim not in (2, 3):
+        raise InputError(f"actions have shape {array.shape}; expected (T, D) or (B, T, D)")
+    array = array[None] if array.ndim == 2 else array
+    size = max(1, _BLOCK_VALUES // max(1, math.prod(array.shape[1:])))
+    for first in range(0, len(array), size):
+        yield first, array[first : first + size]
+
+
+def check_range(values: Floats, limit: float, first: int, unit: float) -> None:
+    """Refuse a block in which a scaled coefficient is past the limit."""
+    if np.abs(values).max() > limit:
+        peaks = np.abs(values).reshape(len(values), -1).max(axis=1)
+        chunk = int(np.argmax(peaks > limit))
+        raise ActionRangeError(
+            f"chunk {first + chunk}: a coefficient of size {peaks[chunk] * unit:.6g} is past the "
+            f"range of ±{limit * unit:.6g}. Check the units, or fit with normalize=True"
+        )
+
+
+def id_lists(tokens: Tokens) -> Sequence[Sequence[int]]:
+    """One sequence of ids for each chunk."""
+    rows = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    if not isinstance(rows, list | tuple):
+        raise ActionDecodeError(f"expected a list of ids for each chunk, not {type(rows).__name__}")
+    if rows and isinstance(rows[0], Integral):
+        return [rows]
+    return [row.tolist() if hasattr(row, "tolist") else row for row in rows]
+
+
+def flat_ids(rows: Sequence[Sequence[int]], vocab_size: int) -> Ints:
+    """All ids in one array, each known to be in the vocabulary."""
+    try:
+        ids = np.array(list(chain.from_iterable(rows)))
+        if not ids.size or (ids.dtype.kind in "iu" and ids.min() >= 0 and ids.max() < vocab_size):
+            return ids.astype(np.int64).reshape(sum(map(len, rows)))
+    except (TypeError, ValueError):
+        pass
+    for chunk, row in enumerate(rows):
+        if not isinstance(row, list | tuple):
+            raise ActionDecodeError(f"chunk {chunk}: expected a list of ids, not {row!r}")
+        for place, token in enumerate(row):
+            if not isinstance(token, Integral) or not 0 <= int(token) < vocab_size:
+                raise ActionDecodeError(
+                    f"chunk {chunk}, token {place}: {token!r} is not an id "
+                    f"from 0 to {vocab_size - 1}"
+                )
+    raise ActionDecodeError("ids must be whole numbers")
+
+
+def ragged_range(starts: Ints, sizes: Ints) -> Ints:
+    """start, start + 1, ... for `size` numbers, for each pair in turn."""
+    shifts = (starts - sizes.cumsum() + sizes).repeat(sizes)
+    return shifts + np.arange(len(shifts))
+
+
+def cut_chunks(episodes: Sequence[Floats], horizon: int, *, most: int | None = None) -> Floats:
+    """Every window of `horizon` steps inside an episode, as (N, T, D); or `most` of them."""
+    horizon = check_count("time_horizon", horizon, 1, MOST_STEPS)
+    counts = np.array([max(0, len(episode) - horizon + 1) for episode in episodes], np.int64)
+    total = int(counts.sum())
+    if not total:
+        longest = max(map(len, episodes), default=0)
+        raise InputError(
+            f"no episode has the {horizon} steps of a chunk; the longest has {longest}"
+        )
+    picked = np.arange(total)
+    if most is not None and most < total:
+        picked = np.sort(np.random.default_rng(0).choice(total, most, replace=False))
+    owners = np.searchsorted(counts.cumsum(), picked, side="right")
+    starts = picked - (counts.cumsum() - counts)[owners]
+    return np.array([episodes[e][s : s + horizon] for e, s in zip(owners, starts, strict=True)])

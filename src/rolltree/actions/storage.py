@@ -1,0 +1,98 @@
+"""The saved form of every tokenizer: settings in JSON, tables in safetensors, and no code."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from rolltree.actions.normalization import Normalization
+from rolltree.errors import InputError, describe
+from rolltree.files import atomic
+
+Folder = str | os.PathLike[str]
+
+# These names do not clash with a model's files, so both can share a folder.
+SETTINGS = "action_tokenizer.json"
+TABLES = "action_tokenizer.safetensors"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Saved:
+    method: str
+    settings: dict[str, Any]
+    tables: dict[str, NDArray[Any]]
+    normalization: Normalization | None
+
+
+def save(folder: Folder, saved: Saved) -> None:
+    tables = safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in saved.tables.items()})
+    scaling = saved.normalization
+    document = {
+        "format_version": VERSION,
+        "method": saved.method,
+        "settings": saved.settings,
+        "normalization": scaling and {name: row.tolist() for name, row in vars(scaling).items()},
+        "tables_sha256": hashlib.sha256(tables).hexdigest(),
+    }
+    with atomic(Path(folder) / SETTINGS) as text, atomic(Path(folder) / TABLES) as binary:
+        text.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+        binary.write_bytes(tables)
+
+
+@contextmanager
+def reading(folder: Folder) -> Iterator[None]:
+    """Report whatever goes wrong while a tokenizer is rebuilt as a fault of its folder."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        missing = Path(error.filename).name
+        raise InputError(
+            f"{folder}: not a saved action tokenizer: there is no {missing}"
+        ) from error
+    # `tokenizers` and `safetensors` raise nothing narrower.
+    except Exception as error:
+        raise InputError(
+            f"{folder}: cannot load the action tokenizer: {describe(error)}"
+        ) from error
+
+
+def _document(folder: Folder) -> dict[str, Any]:
+    document = json.loads((Path(folder) / SETTINGS).read_bytes())
+    if document["format_version"] != VERSION:
+        raise InputError(
+            f"it has format version {document['format_version']}, "
+            f"and this rolltree reads version {VERSION}. Upgrade rolltree"
+        )
+    return document
+
+
+def saved_method(folder: Folder) -> str:
+    """The method saved in a folder. The published FAST files have a layout of their own."""
+    if not (Path(folder) / SETTINGS).exists() and (Path(folder) / "processor_config.json").exists():
+        return "fast"
+    return str(_document(folder)["method"])
+
+
+def load(folder: Folder, method: str) -> Saved:
+    if (found := saved_method(folder)) != method:
+        raise InputError(f"it holds the method {found}, not {method}. Use load_tokenizer")
+    document = _document(folder)
+    tables = (Path(folder) / TABLES).read_bytes()
+    if hashlib.sha256(tables).hexdigest() != document["tables_sha256"]:
+        raise InputError(f"{TABLES} is damaged, or was saved with another {SETTINGS}")
+    scaling: Mapping[str, Any] | None = document["normalization"]
+    normalization = None
+    if scaling is not None:
+        normalization = Normalization(*(np.array(scaling[k], float) for k in ("offset", "scale")))
+        if normalization.scale.shape != (document["settings"]["action_dim"],):
+            raise InputError("its normalisation does not have action_dim joints")
+    return Saved(method, document["settings"], safetensors.numpy.load(tables), normalization)
