@@ -1,0 +1,144 @@
+"""From `env.reward` to a function that marks replies."""
+
+import asyncio
+import math
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+import regex
+
+from rolltree.envs import usercode
+from rolltree.envs.grading.equivalence import Equivalence
+from rolltree.envs.grading.final_answer import (
+    after_reasoning,
+    final_number,
+    marked_answer,
+    numbers_in,
+)
+from rolltree.envs.grading.user_function import Answer, Messages, UserFunction
+from rolltree.envs.grading.words import exact_match, f1
+from rolltree.errors import InputError, RunError, did_you_mean
+
+Grader: TypeAlias = Callable[
+    [Messages, str, Answer, Mapping[str, Any]], Awaitable[dict[str, float]]
+]
+"""(prompt messages, completion, answer, columns) to named parts whose sum is the reward."""
+
+_Part: TypeAlias = Callable[[Messages, str, Answer, Mapping[str, Any]], Awaitable[float]]
+
+PATTERN_SECONDS = 5.0
+_BUILT_IN = ("exact", "f1", "number", "math")
+
+
+def build_grader(spec: str | Mapping[str, float]) -> Grader:
+    """A grader for "exact", "f1", "number", "math", "pattern:REGEX", "file.py:function" or
+    "module:function"; or for a mapping of these to weights. A grader that cannot mark raises.
+    """
+    weights = {spec: 1.0} if isinstance(spec, str) else dict(spec)
+    if not weights:
+        raise InputError("env.reward is empty. Name at least one reward, such as exact.")
+    for one, weight in weights.items():
+        if type(weight) is bool or not isinstance(weight, int | float) or not math.isfinite(weight):
+            raise InputError(f"env.reward: the weight of {one} is {weight!r}, not a finite number.")
+    short = ["pattern" if s.startswith("pattern:") else s.rpartition(":")[2] for s in weights]
+    parts = {
+        name if short.count(name) == 1 else one: (_build_part(one), float(weights[one]))
+        for name, one in zip(short, weights, strict=True)
+    }
+
+    async def grade(
+        messages: Messages, completion: str, answer: Answer, columns: Mapping[str, Any]
+    ) -> dict[str, float]:
+        marks = await asyncio.gather(
+            *(part(messages, completion, answer, columns) for part, _ in parts.values())
+        )
+        return {name: parts[name][1] * mark for name, mark in zip(parts, marks, strict=True)}
+
+    return grade
+
+
+def _build_part(spec: str) -> _Part:
+    if spec.startswith("pattern:"):
+        return _pattern(spec.removeprefix("pattern:"))
+    if ":" in spec:
+        return UserFunction(spec)
+    if spec not in _BUILT_IN:
+        raise InputError(
+            f"env.reward: no reward named {spec!r}.{did_you_mean(spec.lower(), _BUILT_IN)} "
+            f"Use {', '.join(_BUILT_IN)}, pattern:REGEX or file.py:function."
+        )
+    quick = {"exact": _exact, "f1": _f1, "number": _number}.get(spec)
+    equivalent = Equivalence()
+
+    async def mark(_: Messages, completion: str, answer: Answer, __: Any) -> float:
+        if not answer:
+            raise InputError(
+                f"The reward {spec} needs an answer, and this task has none. "
+                "If its column has an unusual name, give it with --set env.columns.answer=NAME"
+            )
+        arguments = after_reasoning(completion), [answer] if isinstance(answer, str) else answer
+        return quick(*arguments) if quick else await usercode.call(equivalent, *arguments)
+
+    return mark
+
+
+def _stated(text: str) -> str:
+    return marked_answer(text) or text
+
+
+def _exact(reply: str, answers: Sequence[str]) -> float:
+    said = _stated(reply)
+    # Without their punctuation, 1.5, -15 and 15 are one word.
+    return float(
+        any(
+            exact_match(said, wanted) and _signed_numbers(said) == _signed_numbers(wanted)
+            for wanted in map(_stated, answers)
+        )
+    )
+
+
+def _signed_numbers(text: str) -> list[Fraction]:
+    return [number for number in numbers_in(text) if number < 0 or number.denominator > 1]
+
+
+def _f1(reply: str, answers: Sequence[str]) -> float:
+    return f1(_stated(reply), [_stated(answer) for answer in answers])
+
+
+def _number(reply: str, answers: Sequence[str]) -> float:
+    for answer in answers:
+        if re.fullmatch(r"-?(0,\d+|[\d.\s]+,(\d{1,2}|\d{4,}))", answer):
+            raise InputError(f"number: the answer {answer!r} has a decimal comma. Use a point.")
+    accepted = [number for number in map(final_number, answers) if number is not None]
+    if not accepted:
+        raise InputError(f"number: there is no number in the answer {answers[0][-60:]!r}.")
+    said = final_number(reply)
+    return float(said is not None and any(_close(said, wanted) for wanted in accepted))
+
+
+def _close(said: Fraction, wanted: Fraction) -> bool:
+    # The tolerance is for 0.333333; a large whole number must not be off by one.
+    return abs(said - wanted) <= min(abs(wanted) / 10**6, Fraction(1, 10**6))
+
+
+def _pattern(source: str) -> _Part:
+    try:
+        pattern = regex.compile(source, regex.DOTALL)
+    except (regex.error, RecursionError, OverflowError) as error:
+        raise InputError(f"env.reward: the pattern {source!r} is not valid: {error}.") from None
+    if not source:
+        raise InputError("env.reward: the pattern is empty, so every reply would match.")
+
+    async def mark(_: Messages, completion: str, __: Answer, ___: Any) -> float:
+        # Unlike re, regex can time out, and lets other threads run while it backtracks.
+        try:
+            match = await usercode.call(
+                pattern.search, completion, concurrent=True, timeout=PATTERN_SECONDS
+            )
+        except TimeoutError:
+            raise RunError(f"The pattern {source!r} took over {PATTERN_SECONDS:g} s.") from None
+        return float(match is not None)
+
+    return mark

@@ -1,0 +1,87 @@
+"""A user's reward function, called as TRL's GRPOTrainer calls it."""
+
+import copy
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rolltree.envs import usercode
+from rolltree.errors import InputError, RunError
+
+Messages = Sequence[Mapping[str, Any]]
+Answer = str | tuple[str, ...] | None
+
+_SIGNATURE = "def reward(prompts, completions, **columns) -> list[float]"
+
+
+class UserFunction:
+    def __init__(self, spec: str) -> None:
+        self._spec = spec
+        self._function = usercode.load_object(spec)
+        try:
+            self._parameters = inspect.signature(self._function).parameters
+        except (TypeError, ValueError):
+            raise InputError(f"{spec} is not a function. Write {_SIGNATURE}") from None
+        kinds = {parameter.kind for parameter in self._parameters.values()}
+        self._takes_any = inspect.Parameter.VAR_KEYWORD in kinds
+        if not self._takes_any and "completions" not in self._parameters:
+            raise InputError(f"{spec} has no parameter named completions. Write {_SIGNATURE}")
+
+    async def __call__(
+        self, messages: Messages, completion: str, answer: Answer, columns: Mapping[str, Any]
+    ) -> float:
+        # The episodes of a group share one row, which the function is free to change.
+        row = copy.deepcopy(dict(columns))
+        prompt = _as_trl_prompt(messages, row)
+        reply: Any = completion
+        if not isinstance(prompt, str):
+            reply = [{"role": "assistant", "content": completion}]
+        row.pop("prompt", None)
+        row.setdefault("answer", list(answer) if isinstance(answer, tuple) else answer)
+        row.update(prompts=prompt, completions=reply)
+        for name, parameter in self._parameters.items():
+            named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            if named and parameter.default is parameter.empty and name not in row:
+                raise InputError(f"{self._spec} needs {name}, but gets only {', '.join(row)}.")
+        arguments = {
+            name: [value]
+            for name, value in row.items()
+            if self._takes_any or name in self._parameters
+        }
+        return self._reward_in(await usercode.call(self._function, **arguments))
+
+    def _reward_in(self, result: Any) -> float:
+        rewards = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(rewards, list | tuple) or len(rewards) != 1:
+            raise RunError(
+                f"{self._spec} returned {result!r:.60} for one completion. "
+                "It must return a list with one number for each."
+            )
+        (reward,) = rewards
+        if not hasattr(reward, "__float__") or isinstance(reward, str) or not math.isfinite(reward):
+            raise RunError(f"{self._spec} gave the reward {reward!r:.60}, not a finite number.")
+        return float(reward)
+
+
+def _as_trl_prompt(messages: Messages, row: Mapping[str, Any]) -> Any:
+    """Text where the row's prompt is text, and messages where it is messages."""
+    raw = row.get("prompt")
+    if raw and (isinstance(raw, str) or _is_conversation(raw)):
+        return raw
+    parts = [_without_pixels(message) for message in messages]
+    if any(map(_is_conversation, row.values())) or not parts:
+        return parts
+    content = parts[-1]["content"]
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(m, dict) and "role" in m for m in value)
+
+
+def _without_pixels(message: Mapping[str, Any]) -> dict[str, Any]:
+    content = message["content"]
+    if not isinstance(content, str):
+        content = [{"type": "image"} if p["type"] == "image" else dict(p) for p in content]
+    return {**message, "content": content}
