@@ -4,6 +4,9 @@ import sys
 
 import typer
 
+from rolltree.cli import actions
+from rolltree.cli import runs
+from rolltree.cli import pairs, reward
 from rolltree.errors import RolltreeError
 
 app = typer.Typer(
@@ -12,6 +15,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command("train")(runs.train)
+app.command("eval")(runs.evaluate)
+app.command("export")(runs.export)
+app.add_typer(actions.app, name="actions")
+app.command()(pairs.pairs)
+app.add_typer(reward.app, name="reward")
 
 
 def main() -> None:

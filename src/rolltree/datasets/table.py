@@ -102,10 +102,6 @@ class Table(Sequence[Row]):
         """A row's place, for messages: "tasks.csv, line 14"."""
         return f"{self.name}, {self._storage.place(int(index))}"
 
-    def with_all_columns(self) -> "Table":
-        """The same rows, with the columns that `open_table` was told to leave out."""
-        return Table(self._storage)
-
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the content. It does not depend on the file's name or place."""

@@ -1,0 +1,61 @@
+"""Where trajectories come from: a table's rows, or a run's episodes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+from rolltree.datasets import Table, open_table
+from rolltree.datasets.sources import file_of
+from rolltree.episodes import Episode, EpisodeStore
+
+
+class Trajectories(Protocol):
+    name: str
+    columns: tuple[str, ...]
+
+    def __len__(self) -> int: ...
+    def find(self, name: str) -> str | None: ...
+    def column(self, name: str) -> list[Any]: ...
+    def where(self, index: int) -> str: ...
+    def take(self, rows: Sequence[int]) -> list[Any]: ...
+
+
+def open_trajectories(dataset: Any, columns: Iterable[str]) -> Trajectories:
+    if isinstance(dataset, EpisodeStore):
+        return _Episodes(dataset)
+    if (path := file_of(dataset)) is not None and path.is_dir():
+        return _Episodes(EpisodeStore.of_run(path))
+    return _Rows(open_table(dataset, columns=columns))
+
+
+class _Rows(Table):
+    """A table with the columns that were left out, which a judge or a trainer will want."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table._storage)
+
+    def take(self, rows: Sequence[int]) -> list[Any]:
+        return [self[row] for row in rows]
+
+
+class _Episodes:
+    columns: tuple[str, ...] = ("group_id", "reward")
+
+    def __init__(self, store: EpisodeStore) -> None:
+        self.name = str(store.folder)
+        self._folder = store.folder
+        self._table = store.table(self.columns)
+
+    def __len__(self) -> int:
+        return self._table.num_rows
+
+    def find(self, name: str) -> str | None:
+        return name if name in self.columns else None
+
+    def column(self, name: str) -> list[Any]:
+        return self._table[name].to_pylist()
+
+    def where(self, index: int) -> str:
+        return f"{self.name}, episode {index}"
+
+    def take(self, rows: Sequence[int]) -> list[Episode]:
+        return EpisodeStore(self._folder).take(rows)
