@@ -1,0 +1,1 @@
+"""Messages to tokens and back, through the model's own chat template."""

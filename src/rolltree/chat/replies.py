@@ -1,0 +1,70 @@
+"""What the text of a model's turn means."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rolltree.episodes.record import Message
+
+ToolSchema = Mapping[str, Any]
+"""A tool as chat templates take it: {"type": "function", "function": {"name": ..., ...}}."""
+
+_REASONING = re.compile(r"<think>(.*?)(?:</think>|\Z)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+Action = ToolCall | str
+"""A call of a tool, or the text of a turn that calls none."""
+
+
+class MalformedCall(ValueError):
+    """The model set out to call a tool, and wrote something that cannot be read."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+    problem: str | None = None
+    """Why a call could not be read. The whole turn is then in `text`, and no call runs."""
+
+    @classmethod
+    def of(cls, action: Action) -> "Reply":
+        return cls(action) if isinstance(action, str) else cls(calls=(action,))
+
+    def message(self, first_call_number: int = 0) -> Message:
+        message: Message = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = [
+                {
+                    # Mistral's templates insist on ids of nine letters and digits.
+                    "id": f"c{number:08d}",
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": dict(call.arguments)},
+                }
+                for number, call in enumerate(self.calls, first_call_number)
+            ]
+        return message
+
+
+def tool_message(call: Mapping[str, Any], content: Any) -> Message:
+    """The answer to one entry of an assistant message's `tool_calls`."""
+    name = call["function"]["name"]
+    return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": content}
+
+
+def split_reasoning(text: str, prompt: str) -> tuple[str, str]:
+    """The reasoning, and the rest. Some templates open the reasoning in the prompt."""
+    head, closed, _ = text.partition("</think>")
+    if prompt.rstrip().endswith("<think>") or (closed and "<think>" not in head):
+        text = "<think>" + text
+    return "\n".join(_REASONING.findall(text)).strip(), _REASONING.sub("", text).strip()

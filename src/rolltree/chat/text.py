@@ -1,0 +1,78 @@
+"""Text to token ids, such that only a template can write a control token."""
+
+import hashlib
+import json
+import re
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Unicode sets these noncharacters aside for a program's internal use.
+_ESCAPE = "\ufdd0"
+_BREAK = _ESCAPE + "\ufdd1"
+_LITERAL = _ESCAPE + "\ufdd2"
+
+
+class TextCodec:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", template: str) -> None:
+        self.tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder.values()
+        self.special = {token.content for token in added if token.special}
+        # Tags such as Qwen's <tool_call> steer the model without being marked special.
+        tags = {t.content for t in added if t.content.strip() and t.content in template}
+        self._control = any_of({token for token in self.special | tags if len(token) > 1})
+        self._anchor = tokenizer.eos_token or ""
+
+    def escape(self, value: Any) -> Any:
+        """Put a break inside the text of every control token, in all strings of `value`."""
+        if isinstance(value, str):
+            text = value.replace(_ESCAPE, _LITERAL)
+            return self._control.sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(item) for item in value]
+        return value
+
+    def encode(self, escaped: str, after: str = "") -> tuple[int, ...]:
+        """The ids of escaped text. `after` is the text just before it, if it starts nothing."""
+        ids: list[int] = []
+        for piece in escaped.split(_BREAK):
+            ids += self._encode_after(piece.replace(_LITERAL, _ESCAPE), after)
+            after = "\n"
+        return tuple(ids)
+
+    def decode(self, ids: list[int] | tuple[int, ...]) -> str:
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def count(self, text: str) -> int:
+        return len(self.encode(self.escape(text)))
+
+    def head(self, text: str, tokens: int) -> str:
+        """The start of `text`, of at most about that many tokens."""
+        # No tokenizer averages 32 characters a token, so the rest need not be encoded.
+        ids = self.encode(self.escape(text[: 32 * max(tokens, 0)]))
+        return self.decode(ids[:tokens]).rstrip("\ufffd")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        vocabulary = json.dumps(sorted(self.tokenizer.get_vocab().items()))
+        return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
+
+    def _encode_after(self, text: str, before: str) -> list[int]:
+        # Alone, the text would get the space that SentencePiece puts at the start of a text.
+        for context in (before, self._anchor):
+            known, whole = self._ids(context), self._ids(context + text)
+            if whole[: len(known)] == known:
+                return whole[len(known) :]
+        return self._ids(text)
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False) if text else []
+
+
+def any_of(texts: set[str]) -> re.Pattern[str]:
+    longest_first = sorted(texts, key=lambda text: (-len(text), text))
+    return re.compile("|".join(map(re.escape, longest_first)) or r"(?!)")

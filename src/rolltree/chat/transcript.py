@@ -1,0 +1,87 @@
+"""A context window that grows by appending, so that sampled ids are never encoded again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from rolltree.chat.replies import ToolSchema
+from rolltree.chat.template import Chat
+from rolltree.episodes.record import Message, Origin, Session, Span, images_in
+from rolltree.errors import InputError
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """A session up to the point where the model is to speak."""
+
+    chat: Chat
+    tools: tuple[ToolSchema, ...]
+    session: Session
+    text: str
+    """The template's rendering of the session's messages."""
+
+    @classmethod
+    def start(
+        cls,
+        chat: Chat,
+        messages: Sequence[Message],
+        tools: Sequence[ToolSchema] = (),
+        memory: str | None = None,
+    ) -> Self:
+        text = chat.render(messages, tools)
+        spans = _spans(chat, text, messages, Origin.PROMPT, after="")
+        return cls(chat, tuple(tools), Session(spans, tuple(messages), memory), text)
+
+    def __len__(self) -> int:
+        return len(self.session)
+
+    def close(self, turn: Sequence[Span], message: Message) -> Session:
+        """The session, ending with the model's turn."""
+        spans, messages = (*self.session.spans, *turn), (*self.session.messages, message)
+        return replace(self.session, spans=spans, messages=messages)
+
+    def extend(
+        self, turn: Sequence[Span], message: Message, answers: Sequence[Message]
+    ) -> Self | None:
+        """Add the model's turn and its answers. None if the template rewrites what came before."""
+        said = self.close(turn, message)
+        messages = (*said.messages, *answers)
+        text = self.chat.render(messages, self.tools)
+        # Control tokens inside messages are escaped, so the first stop token is the turn's own.
+        stop = self.chat.stops.search(text, len(self.text))
+        if not stop or not text.startswith(self.text):
+            return None
+        reasoning = self.chat.codec.escape(message.get("reasoning_content", ""))
+        if reasoning not in text[len(self.text) : stop.start()]:
+            return None
+        stopped = turn[-1].tokens[-1] in self.chat.stop_ids
+        added = text[stop.end() if stopped else stop.start() :]
+        spans = _spans(self.chat, added, answers, Origin.OBSERVATION, after=stop[0])
+        session = replace(said, spans=(*said.spans, *spans), messages=messages)
+        return replace(self, session=session, text=text)
+
+    def without_first(self, count: int) -> Self | None:
+        """Cut tokens from the start. None if the cut would take any part of an image."""
+        if not count:
+            return self
+        first, *rest = self.session.spans
+        if first.image or count >= len(first.tokens) + bool(rest):
+            return None
+        kept = [replace(first, tokens=first.tokens[count:])] if first.tokens[count:] else []
+        return replace(self, session=replace(self.session, spans=(*kept, *rest)))
+
+
+def _spans(
+    chat: Chat, text: str, messages: Sequence[Message], origin: Origin, after: str
+) -> tuple[Span, ...]:
+    if chat.images is None:
+        return (Span(origin, chat.codec.encode(text, after)),)
+    first, *pieces = text.split(chat.images.placeholder)
+    images = list(images_in(messages))
+    if len(pieces) != len(images):
+        raise InputError(f"the chat template shows {len(pieces)} of {len(images)} images.")
+    spans = [Span(origin, chat.codec.encode(first, after))]
+    for image, piece in zip(images, pieces, strict=True):
+        spans.append(Span(Origin.IMAGE, chat.images.tokens(image), image=image))
+        spans.append(Span(origin, chat.codec.encode(piece, chat.images.placeholder)))
+    return tuple(span for span in spans if span.tokens)
