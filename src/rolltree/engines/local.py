@@ -1,0 +1,109 @@
+"""Continuous batching on the model that is being trained."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+from rolltree.engines.protocol import Request
+from rolltree.engines.runners import RowRunner, TreeRunner
+from rolltree.engines.turn import Turn, draw
+from rolltree.episodes.record import Span
+from rolltree.models.packed import PackedLinears
+from rolltree.models.policy import Policy
+
+# A pass costs much the same for one turn as for many, so quick tools are worth a short wait.
+_PATIENCE_SECONDS = 0.03
+
+
+class LocalEngine:
+    """Runs the model in the event loop's own thread: a second thread would start a second team
+    of OpenMP workers, which slows both. Environments run elsewhere, and go on meanwhile.
+
+    With `lockstep`, a pass waits for every episode, so that batches do not depend on timing.
+    """
+
+    def __init__(self, policy: Policy, *, cache_mb: float = 2048, lockstep: bool = False) -> None:
+        self._policy, self._lockstep = policy, lockstep
+        cache_bytes = int(cache_mb * 2**20)
+        self.runner = TreeRunner(policy, cache_bytes) if policy.on_tree else RowRunner(policy)
+        self.seconds: Counter[str] = Counter()
+        self._packed: PackedLinears | None = None
+        self._episodes: set[str] = set()
+        self._turns: dict[Turn, asyncio.Future[None]] = {}
+        self._arrived: dict[Turn, asyncio.Future[None]] = {}
+        self._pump: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+        self._wait_until = 0.0
+
+    @contextmanager
+    def serving(self, episode_id: str) -> Iterator[None]:
+        self._episodes.add(episode_id)
+        self._wait_until = time.monotonic() + _PATIENCE_SECONDS
+        try:
+            yield
+        finally:
+            self._episodes.discard(episode_id)
+            self.runner.release(episode_id)
+            self._changed.set()
+
+    async def generate(self, request: Request) -> tuple[Span, ...]:
+        turn = Turn(request, self._policy)
+        if turn.choice:
+            self._arrived[turn] = done = asyncio.get_running_loop().create_future()
+            if self._pump is None or self._pump.done():
+                self._changed = asyncio.Event()
+                self._pump = asyncio.create_task(self._run())
+            self._changed.set()
+            await done
+        return turn.spans()
+
+    def rest(self) -> None:
+        """Give back the memory that sampling holds. Call it before the weights change."""
+        self._packed = None
+        self.runner.clear()
+        if self._policy.vision:
+            self._policy.vision.forget(weights_changed=False)
+
+    async def _run(self) -> None:
+        while self._turns or self._arrived:
+            await self._gather()
+            arrived = sorted(self._arrived.items(), key=lambda item: item[0].request.episode_id)
+            self._arrived = {}
+            self._turns = {t: f for t, f in [*self._turns.items(), *arrived] if not f.done()}
+            try:
+                if self._turns:
+                    self._step()
+            except Exception as error:
+                # The cache may now list tokens that were never computed.
+                self.runner.clear()
+                for done in self._turns.values():
+                    done.set_exception(error)
+                self._turns = {}
+
+    async def _gather(self) -> None:
+        await asyncio.sleep(0)
+        while len(self._turns) + len(self._arrived) < len(self._episodes):
+            patience = None if self._lockstep else self._wait_until - time.monotonic()
+            if patience is not None and patience <= 0:
+                return
+            self._changed.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), patience)
+
+    @torch.inference_mode()
+    def _step(self) -> None:
+        started, before = time.perf_counter(), self.runner.computed_tokens
+        self._packed = self._packed or PackedLinears(self._policy)
+        with self._packed.installed():
+            ready, states = self.runner.step(list(self._turns))
+            draw(self._policy, ready, states)
+        for turn in ready:
+            if turn.choice is None:
+                self._turns.pop(turn).set_result(None)
+                self._wait_until = time.monotonic() + _PATIENCE_SECONDS
+        kind = "prefill" if self.runner.computed_tokens - before > len(ready) else "decode"
+        self.seconds[kind] += time.perf_counter() - started

@@ -1,0 +1,43 @@
+"""What the episode loop asks of an engine."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from rolltree.episodes.record import Span
+
+
+class Restriction(Protocol):
+    def allowed(self, written: Sequence[int]) -> tuple[int, ...]:
+        """The ids that may follow what the turn has `written`. None at all ends the turn."""
+
+
+class OneOf:
+    """The restriction to a list of whole turns."""
+
+    def __init__(self, turns: Iterable[tuple[int, ...]]) -> None:
+        self._turns = list(turns)
+
+    def allowed(self, written: Sequence[int]) -> tuple[int, ...]:
+        start, n = tuple(written), len(written)
+        return tuple(sorted({t[n] for t in self._turns if len(t) > n and t[:n] == start}))
+
+
+@dataclass(frozen=True)
+class Request:
+    episode_id: str
+    context: Sequence[Span]
+    seed: int
+    temperature: float
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    restriction: Restriction | None = None
+
+
+class Engine(Protocol):
+    def serving(self, episode_id: str) -> AbstractContextManager[None]:
+        """Keeps the episode's context cached from turn to turn."""
+
+    async def generate(self, request: Request) -> tuple[Span, ...]:
+        """One turn, as sampled and forced spans."""

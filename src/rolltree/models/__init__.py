@@ -1,0 +1,1 @@
+"""Loading, LoRA, the prefix tree and its attention, image features."""

@@ -1,0 +1,206 @@
+"""From a model's name to a policy, and back to a folder."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.models.auto import modeling_auto, processing_auto
+
+from rolltree.chat.images import ImageCodec
+from rolltree.chat.template import Chat
+from rolltree.errors import InputError, describe, did_you_mean
+from rolltree.files import atomic
+from rolltree.models import probe
+from rolltree.models.config import ModelConfig
+from rolltree.models.policy import Policy, longest_context
+
+log = logging.getLogger(__name__)
+
+
+def load_chat(config: ModelConfig) -> Chat:
+    """The model's template and tokenizer, without its weights."""
+    trust = {"trust_remote_code": config.trust_remote_code}
+    with _loading(config.name):
+        base = _adapter_base(config.name) or config.name
+        architecture = AutoConfig.from_pretrained(base, **trust)
+        source = config.name if Path(config.name, "tokenizer_config.json").exists() else base
+        tokenizer = AutoTokenizer.from_pretrained(source, **trust)
+        processor = _load_processor(source, architecture, config) if _sees(architecture) else None
+        if processor:
+            tokenizer = processor.tokenizer
+        template = getattr(processor, "chat_template", None)
+        if config.chat_template:
+            template = _read_template(config.chat_template)
+        if not (template or tokenizer.chat_template):
+            raise InputError("it has no chat template. Give a Jinja file as model.chat_template.")
+        return Chat(
+            tokenizer,
+            template=template,
+            stop_ids=_stop_ids(base, architecture, len(tokenizer)),
+            images=processor and ImageCodec(processor),
+            options=config.template_options,
+            builtin_tools=config.tool_format == "builtin",
+        )
+
+
+def model_limit(config: ModelConfig) -> int | None:
+    """The most tokens that the model can see at once, if it has a limit."""
+    with _loading(config.name):
+        base = _adapter_base(config.name) or config.name
+        architecture = AutoConfig.from_pretrained(base, trust_remote_code=config.trust_remote_code)
+    return longest_context(architecture.get_text_config())
+
+
+def load_policy(config: ModelConfig, *, seed: int = 0, training: bool = True) -> Policy:
+    chat = load_chat(config)
+    device, dtype = _choose_hardware(config)
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if chat.images
+        else transformers.AutoModelForCausalLM
+    )
+    with _loading(config.name):
+        base = _adapter_base(config.name)
+        # A path is saved in the adapter, and has to hold from any working directory.
+        source = base or config.name
+        source = str(Path(source).resolve()) if Path(source).is_dir() else source
+        network: Any = auto.from_pretrained(
+            source, dtype=dtype, use_safetensors=True, trust_remote_code=config.trust_remote_code
+        ).to(device)
+        if base:
+            network = _load_adapter(network, config, training)
+        elif training and config.lora_rank:
+            network = _add_lora(network, config, seed)
+    policy = Policy(network, chat, train_vision=config.train_vision)
+    if not hasattr(network, "peft_config"):
+        network.requires_grad_(config.train_vision or not chat.images)
+        policy.decoder.requires_grad_(True)
+        policy.head.requires_grad_(True)
+    probe.choose_path(policy)
+    if chat.images:
+        probe.check_images(policy)
+    return policy
+
+
+def save_policy(policy: Policy, folder: Path) -> None:
+    """Write safetensors that plain transformers, or peft for an adapter, loads."""
+    chat = policy.chat
+    with atomic(folder) as scratch:
+        adapter = {"save_embedding_layers": False} if policy.network is not policy.model else {}
+        policy.network.save_pretrained(scratch, **adapter)
+        (chat.images.processor if chat.images else chat.tokenizer).save_pretrained(scratch)
+        (scratch / "chat_template.jinja").write_text(chat.template, encoding="utf-8")
+        (scratch / "README.md").unlink(missing_ok=True)
+
+
+def _choose_hardware(config: ModelConfig) -> tuple[torch.device, torch.dtype]:
+    name = config.device
+    if name == "auto":
+        mps = torch.backends.mps.is_available()
+        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    try:
+        device = torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = describe(error).split(". ")[0]
+        raise InputError(f"model.device: cannot use {name}: {cause}") from error
+    if config.dtype != "auto":
+        return device, getattr(torch, config.dtype)
+    # Most CPUs emulate bfloat16 at a tenth of the speed, and on all weights it rounds updates away.
+    half = device.type == "cuda" and config.lora_rank and torch.cuda.is_bf16_supported(False)
+    return device, torch.bfloat16 if half else torch.float32
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # The hub, transformers and peft each raise kinds of their own.
+        cause = describe(error)
+        if isinstance(error, OSError) and not Path(name).exists() and "safetensors" not in cause:
+            cause = "no such folder, and no model of that name could be fetched from the hub."
+        elif "trust_remote_code" in cause:
+            cause = "it runs its own code. To allow that, set model.trust_remote_code=true."
+        raise InputError(f"model.name: cannot load {name}: {cause[:400]}") from error
+
+
+def _read_template(path: str) -> str:
+    if not Path(path).is_file():
+        raise InputError(f"model.chat_template: no such file: {path}")
+    return Path(path).read_text(encoding="utf-8-sig")
+
+
+def _sees(architecture: Any) -> bool:
+    known = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return architecture.model_type in known and hasattr(architecture, "vision_config")
+
+
+def _load_processor(source: str, architecture: Any, config: ModelConfig) -> Any:
+    full = processing_auto.PROCESSOR_MAPPING[type(architecture)]
+    # Video processors need torchvision, and we show no videos.
+    parts = [part for part in full.get_attributes() if part != "video_processor"]
+    stills = type(full.__name__, (full,), {"get_attributes": classmethod(lambda _: parts)})
+    processor = stills.from_pretrained(source, trust_remote_code=config.trust_remote_code)
+    known = processor.image_processor.to_dict()
+    for name, value in config.image_options.items():
+        if not hasattr(processor.image_processor, name):
+            raise InputError(f"model.image_options: no option {name}.{did_you_mean(name, known)}")
+    processor.image_processor = type(processor.image_processor).from_dict(
+        known | config.image_options
+    )
+    return processor
+
+
+def _stop_ids(name: str, architecture: Any, vocabulary: int) -> list[int]:
+    sources = [architecture.get_text_config()]
+    try:
+        sources.append(GenerationConfig.from_pretrained(name))
+    except OSError:
+        log.debug("%s has no generation config", name)
+    found = [getattr(source, "eos_token_id", None) for source in sources]
+    ids = [i for entry in found for i in (entry if isinstance(entry, list) else [entry])]
+    return [i for i in ids if i is not None and 0 <= i < vocabulary]
+
+
+def _adapter_base(name: str) -> str | None:
+    if not (path := transformers.utils.find_adapter_config_file(name)):
+        return None
+    return json.loads(Path(path).read_text(encoding="utf-8"))["base_model_name_or_path"]
+
+
+def _load_adapter(model: Any, config: ModelConfig, training: bool) -> Any:
+    from peft import PeftModel
+
+    if not transformers.utils.has_file(config.name, "adapter_model.safetensors"):
+        raise InputError("it has no adapter_model.safetensors, and pickled weights are not read.")
+    network = PeftModel.from_pretrained(model, config.name, is_trainable=training)
+    return network if training and config.lora_rank else network.merge_and_unload()
+
+
+def _add_lora(model: Any, config: ModelConfig, seed: int) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    layers = set((model if config.train_vision else model.get_decoder()).modules())
+    layers.discard(model.get_output_embeddings())
+    linear = {
+        name: module
+        for name, module in model.named_modules()
+        if module in layers and isinstance(module, torch.nn.Linear | transformers.Conv1D)
+        # Mamba's mixer reads these weights directly, which would bypass an adapter.
+        if not name.endswith(("mixer.out_proj", "mixer.dt_proj"))
+    }
+    lora = LoraConfig(
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha or 2 * config.lora_rank,  # type: ignore[arg-type]
+        target_modules=list(linear),
+        fan_in_fan_out=any(isinstance(m, transformers.Conv1D) for m in linear.values()),
+        task_type="CAUSAL_LM",
+    )
+    torch.manual_seed(seed)
+    return get_peft_model(model, lora)
