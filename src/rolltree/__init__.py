@@ -1,1 +1,29 @@
 """Post-train agents on exactly the tokens they saw."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rolltree.interop.export import export
+    from rolltree.recipes.config import Config, load_config
+    from rolltree.recipes.evaluation import evaluate
+    from rolltree.recipes.progress import Progress
+    from rolltree.recipes.training import train
+
+__all__ = ["Config", "Progress", "evaluate", "export", "load_config", "train"]
+
+# Imported on first use, so that `rolltree --help` and the action tokenizers start without them.
+_HOMES = {
+    "Config": "recipes.config",
+    "Progress": "recipes.progress",
+    "evaluate": "recipes.evaluation",
+    "export": "interop.export",
+    "load_config": "recipes.config",
+    "train": "recipes.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rolltree' has no attribute {name!r}")
+    return getattr(import_module(f"rolltree.{_HOMES[name]}"), name)

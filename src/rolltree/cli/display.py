@@ -1,0 +1,139 @@
+"""Progress on standard error, and results on standard output."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import rich.progress
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from rolltree.chat.template import Chat
+from rolltree.episodes import Episode
+from rolltree.recipes.progress import Progress
+
+_STEP_FIGURES = {
+    "mean_reward": "reward {:6.3f}",
+    "success_rate": "success {:4.0%}",
+    "loss": "loss {:6.3f}",
+    "entropy": "entropy {:.2f}",
+    "logprob_gap": "gap {:.0e}",
+    "shared_token_ratio": "shared {:.1f}x",
+    "step_seconds": "{:.1f} s",
+}
+_QUIET_SECONDS = 15
+
+
+class _Display(Progress, logging.Handler):
+    """A bar on a terminal, and plain lines elsewhere."""
+
+    def __init__(self, preview: int, preview_chars: int) -> None:
+        super().__init__(logging.INFO)
+        self._preview, self._preview_chars = preview, preview_chars
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self.bar = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.TaskProgressColumn(),
+            rich.progress.TimeElapsedColumn(),
+            rich.progress.TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            speed_estimate_period=120,
+            redirect_stdout=False,
+            disable=not self._console.is_terminal,
+        )
+        self._spoke = time.monotonic()
+
+    def begin(self, what: str, total: int | None = None) -> None:
+        for task in self.bar.task_ids:
+            self.bar.remove_task(task)
+        self.bar.add_task(what, total=total)
+        if self.bar.disable and total:
+            self._say(f"{what} ({total})")
+
+    def advance(self) -> None:
+        task = self.bar.tasks[0]
+        self.bar.advance(task.id)
+        if self.bar.disable and time.monotonic() - self._spoke > _QUIET_SECONDS:
+            self._say(f"{task.description}: {task.completed:.0f} of {task.total}{self._left()}")
+
+    def step(self, metrics: Mapping[str, Any], episodes: Sequence[Episode], chat: Chat) -> None:
+        known = {k: form for k, form in _STEP_FIGURES.items() if metrics.get(k) is not None}
+        if metrics["algorithm"] == "grpo":
+            known.pop("loss", None)
+        figures = "  ".join(form.format(metrics[key]) for key, form in known.items())
+        self._say(f"step {metrics['step']:3}  {figures}{self._left() if self.bar.disable else ''}")
+        for episode in episodes[: self._preview]:
+            for index, session in enumerate(episode.sessions, 1):
+                text = chat.codec.decode(session.token_ids)
+                if (more := len(text) - self._preview_chars) > 0:
+                    text = f"{text[: self._preview_chars]}\n[{more:,} more characters]"
+                self._say(
+                    f"--- episode {episode.episode_id}, session {index} of {len(episode.sessions)}"
+                    f", reward {episode.reward}, {episode.finish_reason}\n{text}"
+                )
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+    def _left(self) -> str:
+        task = self.bar.tasks[0]
+        if not task.completed or not task.total or not task.elapsed:
+            return ""
+        seconds = round(task.elapsed / task.completed * (task.total - task.completed))
+        return f"  ({seconds // 60}:{seconds % 60:02d} left)"
+
+    def _say(self, text: str) -> None:
+        self._spoke = time.monotonic()
+        self._console.print(_printable(text), soft_wrap=True)
+
+
+@contextmanager
+def live_progress(preview: int = 0, preview_chars: int = 0) -> Iterator[Progress]:
+    display, logger = _Display(preview, preview_chars), logging.getLogger("rolltree")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(display)
+    try:
+        with display.bar:
+            yield display
+    finally:
+        logger.removeHandler(display)
+
+
+def print_figures(columns: Mapping[str, Mapping[str, Any]]) -> None:
+    if not columns:
+        return
+    names = [name.replace("_sft", " SFT") for name in columns]
+    table = Table("", *names, box=box.SIMPLE_HEAD)
+    rows = [dict(_rows(figures)) for figures in columns.values()]
+    for label in dict.fromkeys(label for row in reversed(rows) for label in row):
+        table.add_row(_printable(label), *(row.get(label, "-") for row in rows))
+    Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+def _rows(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "episodes", str(figures["episodes"])
+    if figures["mean_reward"] is not None:
+        yield "success", f"{figures['success_rate']:.1%}"
+        yield "  95% interval", "{:.0%} to {:.0%}".format(*figures["success_rate_ci"])
+        yield "mean reward", f"{figures['mean_reward']:.3f}"
+        if figures["mean_reward_ci"]:
+            yield "  95% interval ", "{:.2f} to {:.2f}".format(*figures["mean_reward_ci"])
+    yield from ((k, f"{v:.3f}") for k, v in figures.items() if "@" in k and k != "pass@1")
+    if (figures["mean_sessions"] or 1) > 1:
+        yield "mean sessions", f"{figures['mean_sessions']:.1f}"
+    reasons = figures["finish_reasons"].items()
+    yield from ((f"ended: {why}", str(count)) for why, count in reasons if why != "terminated")
+    if figures["temperature"] is not None:
+        yield "temperature", f"{figures['temperature']:g}"
+
+
+def _printable(text: str) -> str:
+    """A model's or a user's text must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: repr(c[0])[1:-1], text)

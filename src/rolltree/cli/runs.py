@@ -1,0 +1,99 @@
+"""`rolltree train`, `eval` and `export`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from rolltree.errors import RunError
+
+Source = Annotated[
+    str, Argument(metavar="CONFIG", help="A TOML file, or dispatch-mini, qa, vqa or research.")
+]
+Out = Annotated[Path | None, Option(help="A new folder. By default, one under runs/.")]
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key of the config.")
+]
+
+
+def train(
+    source: Source,
+    out: Out = None,
+    overrides: Overrides = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out.")] = False,
+    preview: Annotated[int, Option(min=0, help="Print this many episodes a step.")] = 0,
+    preview_chars: Annotated[int, Option(min=1, help="The most to print of a session.")] = 4000,
+) -> None:
+    """Train a model, and evaluate it before and after.
+
+    Example: rolltree train qa --set env.data=tasks.csv --out runs/mine
+    """
+    from rolltree import load_config, train
+    from rolltree.cli.display import live_progress, print_figures
+    from rolltree.recipes.folder import RunFolder
+
+    config = load_config(source, overrides or ())
+    out = out if resume else RunFolder.named(out, "train").path
+    with live_progress(preview, preview_chars) as progress:
+        summary = train(config, out, resume=resume, progress=progress)
+    columns = ("random", "scripted", "before", "after_sft", "after")
+    print_figures({name: summary[name] for name in columns if summary.get(name)})
+    typer.echo(f"Trained {summary['steps']} steps in {summary['seconds']:.0f} s. Saved in {out}")
+
+
+def evaluate(
+    source: Source,
+    out: Out = None,
+    overrides: Overrides = None,
+    episodes: Annotated[
+        int | None, Option(min=1, help="By default, a file once through, or eval.episodes.")
+    ] = None,
+    policy: Annotated[Literal["model", "random", "scripted"], Option(help="Who acts.")] = "model",
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Play episodes without training, and report how they went.
+
+    Example: rolltree eval dispatch-mini --set model.name=runs/mine/model --episodes 100
+    """
+    from rolltree import evaluate, load_config
+    from rolltree.cli.display import live_progress, print_figures
+    from rolltree.recipes.folder import RunFolder
+
+    config = load_config(source, overrides or ())
+    out = RunFolder.named(out, "eval").path
+    with live_progress() as progress:
+        figures = evaluate(config, out, episodes=episodes, policy=policy, progress=progress)
+    if as_json:
+        typer.echo(json.dumps(figures))
+    else:
+        print_figures({policy: figures})
+        typer.echo(f"Saved in {out}")
+    if figures["mean_reward"] is None:
+        cause = figures.get("first_error", "every prompt was too long, and was skipped")
+        raise RunError(f"no episode could be scored: {cause}")
+    if figures["errors"]:
+        failed = f"{figures['errors']} episodes failed, and are left out"
+        typer.echo(f"warning: {failed}. One: {figures['first_error']}", err=True)
+
+
+def export(
+    run: Annotated[Path, Argument(metavar="DIR", help="A folder that train or eval wrote.")],
+    out: Annotated[Path, Option(help="The file to write.")],
+    form: Annotated[Literal["jsonl", "verl", "trl-sft", "trl-dpo"], Option("--format")] = "jsonl",
+    min_reward: Annotated[float | None, Option(help="Leave out episodes below this.")] = None,
+    prompt_length: Annotated[int | None, Option(min=1, help="verl: the prompts' width.")] = None,
+    response_length: Annotated[int | None, Option(min=1, help="verl: the responses'.")] = None,
+) -> None:
+    """Write a run's episodes for other tools.
+
+    Example: rolltree export runs/mine --format jsonl --out sessions.jsonl
+    """
+    from rolltree import export
+    from rolltree.cli.display import live_progress
+
+    with live_progress():
+        widths = {"prompt_length": prompt_length, "response_length": response_length}
+        rows = export(run, out, format=form, min_reward=min_reward, **widths)
+    typer.echo(f"Wrote {rows:,} rows to {out}")

@@ -1,0 +1,24 @@
+from pydantic import ConfigDict, Field
+
+from rolltree.settings import Section
+
+
+class EnvConfig(Section):
+    """Any other key is an argument of the environment's constructor."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str | None = None
+    """A built-in environment, `file.py:Class` or `module:Class`."""
+    data: str | None = None
+    """A file of tasks. Without one, the environment makes each task from a seed."""
+    eval_data: str | None = None
+    """A file of tasks to evaluate on. Without one, `train` holds some of `data` out."""
+    held_out: float = Field(0.2, gt=0, lt=1)
+    """The largest share of `data` that `train` holds out."""
+    columns: dict[str, str] = {}
+    """The names of the `prompt`, `answer` and `images` columns, where they are unusual."""
+    reward: str | dict[str, float] | None = None
+    """A built-in grader, `file.py:function`, or a table of these with their weights."""
+    success_reward: float = 1.0
+    """The reward from which an episode is a success, where the environment does not say."""

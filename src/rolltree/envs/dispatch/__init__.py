@@ -1,0 +1,1 @@
+"""Couriers who take orders from stores to customers."""

@@ -1,0 +1,143 @@
+"""One courier, one order, twelve ticks."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rolltree.envs import Action, Observation, Task, ToolCall
+from rolltree.envs.dispatch.rules import Courier, Order, World
+
+MAX_TICKS = 12
+TICK_COST = -0.05
+PROGRESS = 0.1
+DELIVERY = 1.0
+INVALID_ACTION = -0.1
+TIMEOUT = -0.5
+
+_TOOLS = {
+    "wait": "Let a tick pass.",
+    "go_pickup": "Go to the store.",
+    "pickup": "Take the order.",
+    "go_dropoff": "Go to the customer.",
+    "dropoff": "Hand the order over.",
+}
+
+
+@dataclass(frozen=True)
+class DispatchObservation(Observation):
+    verifier_status: str = "in_progress"
+    """in_progress, delivered, partial (picked up, but out of time) or timed_out."""
+    action_mask: tuple[bool, ...] = ()
+    """For each tool in order, whether it is legal."""
+    state: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def summary_text(self) -> str:
+        return self.content
+
+
+class DispatchMini:
+    system_prompt = "You are a courier. Deliver the order quickly."
+    tools = tuple(
+        {"name": name, "description": about, "parameters": {"type": "object", "properties": {}}}
+        for name, about in _TOOLS.items()
+    )
+
+    async def reset(self, seed: int, task: Task | None = None) -> DispatchObservation:
+        draw = random.Random(seed).randint
+        # At worst 6 ticks until the order is ready, 1 to take it, 4 to drive, 1 to hand it over.
+        travel = {
+            frozenset(("hub", "store")): draw(1, 3),
+            frozenset(("hub", "customer")): draw(2, 4),
+            frozenset(("store", "customer")): draw(2, 4),
+        }
+        self._courier = Courier("courier", "hub")
+        self._order = Order("order", "store", "customer", ready_at=draw(1, 6))
+        self._world = World([self._courier], [self._order], travel, MAX_TICKS)
+        self._reached: set[str] = set()
+        self._total = 0.0
+        return self._observe({})
+
+    async def step(self, action: Action) -> DispatchObservation:
+        if self._world.verdict() != "in_progress":
+            raise RuntimeError("the episode is over; call reset")
+        if isinstance(action, str):
+            return self._observe(await self.abandon(), "You stopped. ")
+        started, legal = self._world.tick, action.name in self._legal()
+        if legal:
+            self._act(action.name)
+        self._world.advance()
+        while self._courier.destination and not self._world.out_of_time:
+            self._world.advance()
+
+        rewards = {"step_cost": TICK_COST * (self._world.tick - started)}
+        if not legal:
+            rewards["invalid_action"] = INVALID_ACTION
+        # Each milestone pays once, so that no loop of actions earns anything.
+        if new := self._milestones() - self._reached:
+            self._reached |= new
+            rewards["progress"] = PROGRESS * len(new)
+        if self._order.delivered:
+            rewards["delivery"] = DELIVERY
+        elif self._world.out_of_time:
+            rewards["timeout"] = TIMEOUT
+        return self._observe(rewards, "" if legal else f"You cannot {action.name} now. ")
+
+    async def abandon(self) -> dict[str, float]:
+        """Stopping costs what waiting for the end would."""
+        left = MAX_TICKS - self._world.tick
+        self._world.tick = MAX_TICKS
+        return {"step_cost": TICK_COST * left, "timeout": TIMEOUT}
+
+    async def expert(self) -> Action:
+        legal = self._legal()
+        plan = ("dropoff", "go_dropoff") if self._order.carrier else ("pickup", "go_pickup", "wait")
+        return ToolCall(next(name for name in plan if name in legal))
+
+    def _legal(self) -> list[str]:
+        world, courier, order = self._world, self._courier, self._order
+        possible = {
+            "wait": True,
+            "go_pickup": not courier.is_at(order.store),
+            "pickup": world.can_pick_up(courier, order),
+            "go_dropoff": not courier.is_at(order.customer),
+            "dropoff": world.can_drop_off(courier, order),
+        }
+        return [name for name in _TOOLS if possible[name] and world.verdict() == "in_progress"]
+
+    def _act(self, name: str) -> None:
+        if name == "go_pickup":
+            self._world.depart(self._courier, self._order.store)
+        elif name == "go_dropoff":
+            self._world.depart(self._courier, self._order.customer)
+        elif name == "pickup":
+            self._order.carrier = self._courier.name
+        elif name == "dropoff":
+            self._order.delivered = True
+
+    def _milestones(self) -> set[str]:
+        reached = {
+            "at the store": self._courier.is_at(self._order.store),
+            "picked up": self._order.carrier is not None,
+            "at the door": self._world.can_drop_off(self._courier, self._order),
+        }
+        return {name for name, true in reached.items() if true}
+
+    def _observe(self, rewards: dict[str, float], remark: str = "") -> DispatchObservation:
+        world, legal, verdict = self._world, self._legal(), self._world.verdict()
+        self._total += sum(rewards.values())
+        place = "On the road" if self._courier.destination else f"At {self._courier.place}"
+        left = MAX_TICKS - world.tick
+        return DispatchObservation(
+            content=f"{remark}{left} ticks left. {place}, order {world.status(self._order)}.",
+            reward_breakdown=rewards,
+            terminated=verdict == "delivered",
+            truncated=verdict in ("partial", "timed_out"),
+            success=verdict == "delivered",
+            legal_actions=[ToolCall(name) for name in legal],
+            info={"invalid_action": "invalid_action" in rewards},
+            verifier_status=verdict,
+            action_mask=tuple(name in legal for name in _TOOLS),
+            state=world.public_state() | {"total_reward": self._total},
+        )

@@ -1,0 +1,83 @@
+"""Places, couriers, orders and time. Rewards and words belong to the environments."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Order:
+    name: str
+    store: str
+    customer: str
+    ready_at: int
+    carrier: str | None = None
+    delivered: bool = False
+
+
+@dataclass
+class Courier:
+    name: str
+    place: str
+    destination: str | None = None
+    arrives_at: int = 0
+
+    def is_at(self, place: str) -> bool:
+        return self.destination is None and self.place == place
+
+
+@dataclass
+class World:
+    couriers: list[Courier]
+    orders: list[Order]
+    travel: Mapping[frozenset[str], int]
+    max_ticks: int
+    tick: int = 0
+
+    @property
+    def out_of_time(self) -> bool:
+        return self.tick >= self.max_ticks
+
+    def advance(self) -> None:
+        self.tick += 1
+        for courier in self.couriers:
+            if courier.destination and courier.arrives_at <= self.tick:
+                courier.place, courier.destination = courier.destination, None
+
+    def depart(self, courier: Courier, place: str) -> None:
+        courier.destination = place
+        courier.arrives_at = self.tick + self.travel[frozenset((courier.place, place))]
+
+    def status(self, order: Order) -> str:
+        if order.carrier:
+            return "delivered" if order.delivered else "carried"
+        return "ready" if self.tick >= order.ready_at else "preparing"
+
+    def can_pick_up(self, courier: Courier, order: Order) -> bool:
+        return courier.is_at(order.store) and self.status(order) == "ready"
+
+    def can_drop_off(self, courier: Courier, order: Order) -> bool:
+        carried = order.carrier == courier.name and not order.delivered
+        return carried and courier.is_at(order.customer)
+
+    def verdict(self) -> str:
+        if all(order.delivered for order in self.orders):
+            return "delivered"
+        if not self.out_of_time:
+            return "in_progress"
+        return "partial" if any(order.carrier for order in self.orders) else "timed_out"
+
+    def public_state(self) -> dict[str, Any]:
+        """What a dispatcher could know: nothing of when orders are ready or couriers arrive."""
+        return {
+            "tick": self.tick,
+            "max_ticks": self.max_ticks,
+            "couriers": [
+                {"name": c.name, "place": c.place, "destination": c.destination}
+                for c in self.couriers
+            ],
+            "orders": [
+                {"name": o.name, "store": o.store, "customer": o.customer, "status": self.status(o)}
+                for o in self.orders
+            ],
+        }

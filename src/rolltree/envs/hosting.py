@@ -1,0 +1,150 @@
+"""Runs an environment away from the model's thread, within a time limit, and checks its replies."""
+
+import asyncio
+import math
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import PIL.Image
+
+from rolltree.chat.replies import Action, ToolCall, ToolSchema
+from rolltree.datasets import Task, load_image
+from rolltree.envs.protocol import Observation
+from rolltree.envs.registry import EnvFactory
+from rolltree.envs.tools import tool_schema
+from rolltree.envs.usercode import call, locate
+from rolltree.episodes.image import Image
+from rolltree.errors import InputError
+
+
+class EnvironmentFailed(Exception):
+    """The episode is lost. The run is not."""
+
+
+class EnvironmentTimedOut(EnvironmentFailed):
+    pass
+
+
+class HostedEnvironment:
+    def __init__(self, factory: EnvFactory, seconds: float) -> None:
+        self._factory, self._seconds = factory, seconds
+        self._env: Any = None
+        self.tools: tuple[ToolSchema, ...] = ()
+        self.system_prompt: str | None = None
+
+    async def reset(self, seed: int, task: Task | None) -> Observation:
+        async def start() -> Observation:
+            self._env = await call(self._factory)
+            return _checked(await call(self._env.reset, seed, task))
+
+        observation = await self.within_limit("reset", start)
+        self.tools = tuple(map(tool_schema, getattr(self._env, "tools", ())))
+        self.system_prompt = getattr(self._env, "system_prompt", None)
+        return observation
+
+    async def step(self, action: Action) -> Observation:
+        async def step() -> Observation:
+            return _checked(await self._env.step(action))
+
+        return await self.within_limit(
+            action.name if isinstance(action, ToolCall) else "step", step
+        )
+
+    async def abandon(self) -> dict[str, float]:
+        async def settle() -> dict[str, float]:
+            return _rewards(await call(self._env.abandon))
+
+        return await self.within_limit("abandon", settle) if hasattr(self._env, "abandon") else {}
+
+    async def expert(self) -> Action:
+        if not hasattr(self._env, "expert"):
+            raise InputError("the environment has no scripted policy: it has no expert method.")
+        return await self.within_limit("expert", self._env.expert)
+
+    async def close(self) -> None:
+        if hasattr(self._env, "close"):
+            await self.within_limit("close", self._env.close)
+
+    async def within_limit(self, name: str, function: Callable[[], Any]) -> Any:
+        async def limited() -> Any:
+            try:
+                async with asyncio.timeout(self._seconds) as limit:
+                    return await call(function)
+            except (Exception, SystemExit) as error:
+                if limit.expired():
+                    raise late from error
+                if name == "reset" and isinstance(error, InputError):
+                    raise
+                raise EnvironmentFailed(f"{name}: {locate(error)}") from error
+
+        late = EnvironmentTimedOut(f"{name} took more than {self._seconds:g} s")
+        loop = _shared_loop()
+        outcome = asyncio.run_coroutine_threadsafe(limited(), loop)
+        waiting = asyncio.wrap_future(outcome)
+        try:
+            await asyncio.wait([waiting], timeout=2 * self._seconds + 1)
+            if outcome.done():
+                return await waiting
+        finally:
+            waiting.cancel()
+        # The limit itself did not fire, so some `async def` blocks the loop. Leave that loop.
+        if loop is _shared_loop():
+            _shared_loop.cache_clear()
+        raise late
+
+
+@cache
+def _shared_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all environments and all steps, as users' async clients are bound to one."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="environments", daemon=True).start()
+    return loop
+
+
+def _checked(observation: object) -> Observation:
+    if not isinstance(observation, Observation):
+        raise TypeError(f"expected an Observation, got {type(observation).__name__}")
+    return replace(
+        observation,
+        content=_content(observation.content),
+        reward_breakdown=_rewards(observation.reward_breakdown),
+        success=None if observation.success is None else bool(observation.success),
+    )
+
+
+def _rewards(parts: Mapping[str, Any]) -> dict[str, float]:
+    if not isinstance(parts, Mapping):
+        raise TypeError(f'a reward has named parts, such as {{"correct": 1.0}}; got {parts!r}')
+    for name, value in parts.items():
+        if not hasattr(value, "__float__") or not math.isfinite(value):
+            raise ValueError(f"the reward {name} is {value!r}")
+    return {str(name): float(value) for name, value in parts.items()}
+
+
+def _content(value: Any) -> str | list[dict[str, Any]]:
+    items = value if isinstance(value, list) else [value]
+    if not items or not any(map(_is_part, items)):
+        return _text(value)
+    return [_part(item) for item in items]
+
+
+def _is_part(item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return item.get("type") in ("text", "image") and item["type"] in item
+    return isinstance(item, Image | PIL.Image.Image)
+
+
+def _part(item: Any) -> dict[str, Any]:
+    if not _is_part(item):
+        return {"type": "text", "text": _text(item)}
+    if not isinstance(item, Mapping):
+        return {"type": "image", "image": load_image(item)}
+    kind = item["type"]
+    return {"type": kind, kind: (load_image if kind == "image" else _text)(item[kind])}
+
+
+def _text(value: Any) -> str:
+    return str(value).encode(errors="replace").decode()

@@ -1,0 +1,56 @@
+"""What an environment is."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from rolltree.chat.replies import Action
+from rolltree.datasets import Task
+
+FIRST_HELD_OUT_SEED = 2**30
+"""Training uses the seeds below this one, and evaluation those from it on."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    content: Any = ""
+    """All that the model reads: text, an image, or a list of both."""
+    reward_breakdown: Mapping[str, float] = field(default_factory=dict)
+    """This step's reward, in named parts."""
+    terminated: bool = False
+    """The task is over, won or lost."""
+    truncated: bool = False
+    """The environment's own time ran out."""
+    success: bool | None = None
+    legal_actions: Sequence[Action] | None = None
+    """What is possible now, where that is a short list."""
+    info: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def reward(self) -> float:
+        return math.fsum(self.reward_breakdown.values())
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated
+
+
+class Environment(Protocol):
+    """One episode's world. The keys of `[env]` in a config are its constructor's arguments.
+
+    It may also have:
+
+    - `system_prompt`: text.
+    - `tools`: typed functions or JSON schemas, read after `reset`. Calls are checked against
+      them before they reach `step`.
+    - `abandon()`: the reward parts due when a limit of the run ends the episode.
+    - `expert()`: the scripted policy's next action.
+    - `close()`.
+    """
+
+    async def reset(self, seed: int, task: Task | None) -> Observation:
+        """Start over. The content is the prompt, or is added to the prompt of the `task`."""
+
+    async def step(self, action: Action) -> Observation:
+        """Take one tool call, or the text of a turn that called none."""

@@ -1,0 +1,1 @@
+"""One question, one reply, one mark."""

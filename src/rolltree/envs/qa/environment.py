@@ -1,0 +1,57 @@
+import re
+from functools import cache
+from typing import Literal
+
+from rolltree.envs import Action, Observation, Task
+from rolltree.envs.grading import Grader, build_grader
+from rolltree.envs.qa.generated import GENERATORS
+from rolltree.errors import InputError
+
+_NUMERIC = re.compile(r"(?s)(.*####)?\s*-?\$?(0|[1-9][\d,]*)(\.\d+)?\s*")
+
+
+class Questions:
+    """`generate` names the kind of task to make where there is no file."""
+
+    def __init__(
+        self,
+        reward: str | dict[str, float] | None = None,
+        system_prompt: str | None = None,
+        generate: Literal["words", "shapes"] = "words",
+    ) -> None:
+        self.system_prompt, self._generate = system_prompt, GENERATORS[generate]
+        self._weights = {reward: 1.0} if isinstance(reward, str) else reward
+        self._grader = None if self._weights is None else _grader(*self._weights.items())
+
+    async def reset(self, seed: int, task: Task | None) -> Observation:
+        self._task = task or self._generate(seed)
+        if self._task.answer is None and self._grader is None:
+            raise InputError(
+                f"{self._task.where}: no answer. Name its column with --set "
+                "env.columns.answer=NAME, or give an env.reward that needs none."
+            )
+        if task:
+            return Observation()
+        options = self._task.columns["options"]
+        return Observation(self._task.messages[0]["content"], legal_actions=options)
+
+    async def step(self, action: Action) -> Observation:
+        task = self._task
+        numeric = all(_NUMERIC.fullmatch(answer) for answer in self._answers())
+        grader = self._grader or _grader(("number" if numeric else "exact", 1.0))
+        parts = await grader(task.messages, str(action), task.answer, task.columns)
+        return Observation(reward_breakdown=parts, terminated=True)
+
+    async def expert(self) -> Action:
+        if not self._answers():
+            raise InputError(f"{self._task.where}: no answer to demonstrate.")
+        return self._answers()[0]
+
+    def _answers(self) -> tuple[str, ...]:
+        answer = self._task.answer
+        return (answer,) if isinstance(answer, str) else answer or ()
+
+
+@cache
+def _grader(*weights: tuple[str, float]) -> Grader:
+    return build_grader(dict(weights))

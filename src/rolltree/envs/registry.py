@@ -1,0 +1,86 @@
+"""From `[env]` in a config to something that makes environments."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pydantic
+
+from rolltree.envs.config import EnvConfig
+from rolltree.envs.grading import build_grader
+from rolltree.envs.protocol import Environment
+from rolltree.envs.trl_class import TrlClassEnvironment
+from rolltree.envs.usercode import load_object
+from rolltree.errors import InputError, did_you_mean
+
+BUILT_IN = {
+    "dispatch-mini": "rolltree.envs.dispatch.mini:DispatchMini",
+    "qa": "rolltree.envs.qa.environment:Questions",
+    "research": "rolltree.envs.research.environment:Research",
+}
+
+EnvFactory = Callable[[], Environment]
+
+
+def environment_factory(config: EnvConfig) -> EnvFactory:
+    name = config.name
+    if name is None:
+        raise InputError(f"env.name is not set. Give file.py:Class, or {', '.join(BUILT_IN)}.")
+    if name not in BUILT_IN and ":" not in name:
+        hint = did_you_mean(name, BUILT_IN) or f" Give file.py:Class, or {', '.join(BUILT_IN)}."
+        raise InputError(f"env.name: there is no environment {name}.{hint}")
+    try:
+        kind = load_object(BUILT_IN.get(name, name))
+    except InputError as error:
+        raise InputError(f"env.name: {error}") from error
+    if not inspect.isclass(kind) or not hasattr(kind, "reset"):
+        raise InputError(f"env.name: {name} is not a class with a reset method.")
+
+    options = dict(config.model_extra or {})
+    graded_outside = config.reward is not None and "reward" not in _parameters(kind)
+    if config.reward is not None and not graded_outside:
+        options["reward"] = config.reward
+    make = partial(kind, **_checked(kind, options))
+    if inspect.iscoroutinefunction(getattr(kind, "step", None)) and not hasattr(kind, "get_reward"):
+        if graded_outside:
+            raise InputError(f"env.reward: {name} has rewards of its own, and takes no other.")
+        return make
+    if not graded_outside and not hasattr(kind, "get_reward"):
+        raise InputError(
+            f"env.name: {name} needs `async def step`; or, if it is written for TRL, "
+            "a get_reward method or env.reward."
+        )
+    grader = build_grader(config.reward) if graded_outside and config.reward else None
+    return partial(TrlClassEnvironment, make, [], grader)
+
+
+def _parameters(kind: type) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(kind, eval_str=True).parameters)
+    except NameError:
+        return dict(inspect.signature(kind).parameters)
+
+
+def _checked(kind: type, options: dict[str, Any]) -> dict[str, Any]:
+    parameters = _parameters(kind)
+    named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    for name in options:
+        if name not in named and not takes_any:
+            known = [f"env.{key}" for key in (*named, *EnvConfig.model_fields)]
+            raise InputError(f"env.{name}: unknown key.{did_you_mean(f'env.{name}', known)}")
+    checked = dict(options)
+    for name, parameter in named.items():
+        if name not in options and parameter.default is parameter.empty:
+            raise InputError(f"env.{name}: {kind.__name__} needs a value for it.")
+        if name in options and parameter.annotation is not parameter.empty:
+            try:
+                adapter = pydantic.TypeAdapter(parameter.annotation)
+                checked[name] = adapter.validate_python(options[name])
+            except pydantic.ValidationError as error:
+                problem = error.errors()[0]["msg"]
+                raise InputError(f"env.{name}: {problem}, not {options[name]!r}.") from error
+            except pydantic.PydanticUserError:
+                continue  # A type that pydantic does not know: the class gets the value as it is.
+    return checked

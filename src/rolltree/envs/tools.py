@@ -1,0 +1,71 @@
+"""Tool schemas from typed functions, and checking a call against them."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import jsonschema
+import pydantic
+
+from rolltree.chat.replies import ToolCall, ToolSchema
+from rolltree.errors import InputError, describe
+
+
+def tool_schema(tool: Callable[..., Any] | Mapping[str, Any]) -> ToolSchema:
+    if isinstance(tool, Mapping):
+        schema = tool if "function" in tool else {"type": "function", "function": dict(tool)}
+        if "name" not in schema["function"]:
+            raise InputError(f"a tool's schema has no name: {dict(tool)}")
+        return schema
+    return _function_schema(getattr(tool, "__func__", tool), inspect.ismethod(tool))
+
+
+def objection(call: ToolCall, tools: Sequence[ToolSchema]) -> str | None:
+    """What is wrong with a call, in words for the model."""
+    functions = {tool["function"]["name"]: tool["function"] for tool in tools}
+    if call.name not in functions:
+        return f"Error: there is no tool {call.name}. The tools are {', '.join(functions)}."
+    parameters = {"additionalProperties": False, **functions[call.name].get("parameters", {})}
+    validator = jsonschema.Draft202012Validator(_with_nulls(parameters))
+    if error := jsonschema.exceptions.best_match(validator.iter_errors(dict(call.arguments))):
+        place = "".join(f"{part}: " for part in error.absolute_path)
+        return f"Error in the arguments of {call.name}: {place}{error.message[:300]}."
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _function_schema(function: Callable[..., Any], is_method: bool) -> ToolSchema:
+    from transformers.utils import chat_template_utils as utils
+
+    if is_method:
+        function = function.__get__(object())
+    try:
+        return utils.get_json_schema(function)
+    except (utils.DocstringParsingException, utils.TypeHintParsingException):
+        # transformers wants every argument described, and knows only simple types.
+        parameters = _parameters_by_pydantic(function)
+    about = (inspect.getdoc(function) or "").partition("\nArgs:")[0].strip()
+    described = {"name": function.__name__, "description": about, "parameters": parameters}
+    return {"type": "function", "function": described}
+
+
+def _parameters_by_pydantic(function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        schema = pydantic.TypeAdapter(function).json_schema()
+    except (pydantic.PydanticUserError, NameError) as error:
+        cause = describe(error).split(". ")[0]
+        raise InputError(f"tool {function.__name__}: its types have no schema: {cause}") from error
+    for parameter in schema.get("properties", {}).values():
+        parameter.pop("title", None)
+    return schema
+
+
+def _with_nulls(schema: Any) -> Any:
+    """transformers marks optional values with OpenAPI's `nullable`, which JSON Schema lacks."""
+    if isinstance(schema, list):
+        return [_with_nulls(item) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    rules = {key: _with_nulls(value) for key, value in schema.items()}
+    return {"if": {"type": "null"}, "else": rules} if schema.get("nullable") is True else rules

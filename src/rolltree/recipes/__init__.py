@@ -1,0 +1,1 @@
+"""Ready configs, and building a run from a config."""

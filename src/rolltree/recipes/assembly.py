@@ -1,0 +1,114 @@
+"""The parts of a run, built from its config. What is quick to check is checked first."""
+
+import asyncio
+import concurrent.futures
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rolltree.chat.template import Chat
+from rolltree.datasets import Tasks, load_tasks
+from rolltree.envs.registry import environment_factory
+from rolltree.envs.usercode import load_object
+from rolltree.errors import InputError, did_you_mean
+from rolltree.recipes.config import Config
+from rolltree.rollout.actors import Actor, ModelActor, RandomActor, ScriptedActor
+from rolltree.rollout.loop import Stage
+from rolltree.rollout.memory import structured_memory
+
+if TYPE_CHECKING:
+    from rolltree.engines.local import LocalEngine
+    from rolltree.models.policy import Policy
+
+T = TypeVar("T")
+
+DEFAULT_WINDOW = 16_000
+BASELINES: dict[str, Actor] = {"random": RandomActor(), "scripted": ScriptedActor()}
+_CONDENSERS = {"none": None, "last_turns": None, "summary": None, "memory": structured_memory}
+
+
+@dataclass(frozen=True)
+class TaskSplit:
+    training: Tasks | None
+    evaluation: Tasks | None
+
+    @classmethod
+    def load(cls, config: Config, *, hold_out: bool) -> "TaskSplit":
+        env = config.env
+        data, other = (
+            load_tasks(path, columns=env.columns) if path is not None else None
+            for path in (env.data, env.eval_data)
+        )
+        if data and not other and hold_out:
+            if len(data) < 2:
+                raise InputError(f"{env.data}: one task cannot be split. Set eval.episodes=0.")
+            wanted = -(-config.eval.episodes // config.eval.samples)
+            count = max(1, min(wanted, int(env.held_out * len(data))))
+            data, other = data.split(count, config.seed)
+        return cls(data, other or data)
+
+
+def prepare_stage(config: Config) -> Callable[[Chat, int | None], Stage]:
+    """Check the environment now. The result takes the model's chat and window, once loaded."""
+    factory = environment_factory(config.env)
+    name = config.context.condenser
+    if name not in _CONDENSERS and ":" not in name:
+        hint = did_you_mean(name, _CONDENSERS) or f" Use {', '.join(_CONDENSERS)} or file.py:name."
+        raise InputError(f"context.condenser: there is no condenser {name}.{hint}")
+    condenser = _CONDENSERS[name] if name in _CONDENSERS else load_object(name)
+    if config.context.summary_model and name != "summary":
+        raise InputError("context.summary_model is used only with context.condenser=summary.")
+
+    def stage(chat: Chat, model_limit: int | None) -> Stage:
+        size = window_size(config, model_limit)
+        if config.rollout.max_new_tokens >= size:
+            raise InputError(
+                f"rollout.max_new_tokens ({config.rollout.max_new_tokens}) leaves no room for a "
+                f"prompt in a window of {size} tokens."
+            )
+        parts = (factory, chat, config.rollout, config.context, size, config.env.success_reward)
+        return Stage(*parts, condenser, _summariser(config))
+
+    return stage
+
+
+def window_size(config: Config, model_limit: int | None) -> int:
+    asked = config.context.max_tokens
+    if asked and model_limit and asked > model_limit:
+        raise InputError(f"context.max_tokens: {asked} is past the model's limit of {model_limit}.")
+    return asked or min(DEFAULT_WINDOW, model_limit or DEFAULT_WINDOW)
+
+
+def local_engine(config: Config, policy: "Policy") -> "LocalEngine":
+    from rolltree.engines.local import LocalEngine
+
+    return LocalEngine(policy, cache_mb=config.rollout.cache_mb, lockstep=config.deterministic)
+
+
+def model_actor(config: Config, engine: "LocalEngine", temperature: float) -> Actor:
+    rollout = config.rollout
+    return ModelActor(engine, temperature, rollout.legal_actions_only, rollout.min_new_tokens)
+
+
+def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, also where a loop is running already, as in a notebook."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, coroutine).result()
+    return asyncio.run(coroutine)
+
+
+def _summariser(config: Config) -> tuple[Actor, Chat, int] | None:
+    if config.context.summary_model is None:
+        return None
+    from rolltree.models.config import ModelConfig
+    from rolltree.models.loading import load_policy
+
+    shared = config.model.model_dump(include={"device", "dtype", "trust_remote_code"})
+    policy = load_policy(ModelConfig(name=config.context.summary_model, **shared), training=False)
+    limit = min(DEFAULT_WINDOW, policy.max_tokens or DEFAULT_WINDOW)
+    return ModelActor(local_engine(config, policy), 0.0), policy.chat, limit

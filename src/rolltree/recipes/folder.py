@@ -1,0 +1,138 @@
+"""A run's folder."""
+
+import json
+import shutil
+import time
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from rolltree.episodes import EpisodeStore
+from rolltree.errors import InputError, RunError, describe
+from rolltree.files import write_text
+from rolltree.recipes.config import Config, flatten
+
+FORMAT_VERSION = 1
+
+_MAY_CHANGE = (
+    "train.steps",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.micro_batch_tokens",
+    "rollout.cache_mb",
+    "rollout.max_concurrent",
+    "rollout.tool_seconds",
+    "model.device",
+)
+_LOCK = ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.episodes = EpisodeStore(self.path / "episodes")
+        self.checkpoints = self.path / "checkpoints"
+        self._metrics = self.path / "metrics.jsonl"
+
+    @classmethod
+    def named(cls, out: str | Path | None, kind: str) -> "RunFolder":
+        if out is not None:
+            return cls(out)
+        stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{kind}"
+        names = (stem if n == 1 else f"{stem}-{n}" for n in range(1, 1000))
+        return cls(next(name for name in names if not Path(name).exists()))
+
+    @contextmanager
+    def claimed(self, *, resume: bool = False) -> Iterator[None]:
+        """Be the folder's only writer. A run that fails before any result leaves nothing."""
+        if resume and not (self.path / "run.json").is_file():
+            raise InputError(f"{self.path}: there is no run here to resume.")
+        existed = self.path.exists()
+        if not resume and existed and (self.path.is_file() or self._entries()):
+            raise InputError(
+                f"{self.path} already exists, and is never overwritten. "
+                "Choose another --out, or go on with `train --resume`."
+            )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise InputError(f"{self.path}: another process is writing this run.") from error
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot write here: {error.strerror}") from error
+        with lock:
+            try:
+                yield
+            except InputError:
+                if not resume and not self._entries() & {"episodes", "metrics.jsonl"}:
+                    self._empty(remove=not existed)
+                raise
+
+    def begin(self, config: Config, data: Mapping[str, str]) -> None:
+        """`data` holds the fingerprints of what the run reads."""
+        write_text(self.path / "config.toml", config.to_toml())
+        self.write_json("run.json", {"format_version": FORMAT_VERSION, "data": dict(data)})
+
+    def check_same(self, config: Config, data: Mapping[str, str]) -> None:
+        try:
+            run = self.read_json("run.json")
+            saved = tomllib.loads((self.path / "config.toml").read_text(encoding="utf-8"))
+            before = dict(flatten(Config.model_validate(saved).model_dump()))
+            version, fingerprints = run["format_version"], run["data"]
+        except (OSError, ValueError, KeyError) as error:
+            raise InputError(f"{self.path}: cannot resume: {describe(error)}") from error
+        if version > FORMAT_VERSION:
+            raise InputError(f"{self.path}: a newer release wrote this run. Upgrade rolltree.")
+        now = dict(flatten(config.model_dump()))
+        for key in sorted((before | now).keys() - set(_MAY_CHANGE)):
+            if before.get(key) != now.get(key):
+                raise InputError(
+                    f"cannot resume {self.path}: {key} was {before.get(key)!r}, and is now "
+                    f"{now.get(key)!r}. Give {self.path / 'config.toml'} as the config."
+                )
+        for key, fingerprint in data.items():
+            if fingerprints.get(key) != fingerprint:
+                raise InputError(f"cannot resume {self.path}: {key} has changed since it began.")
+
+    def rewind(self, step: int) -> None:
+        """Forget what came after a checkpoint. It is about to be done again."""
+        self.episodes.drop_after(step)
+        if self._metrics.exists():
+            lines = self._metrics.read_text(encoding="utf-8").splitlines(keepends=True)
+            write_text(self._metrics, "".join(lines[:step]))
+        for path in list(self.path.rglob(".*.partial")):
+            _remove(path)
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        try:
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(metrics) + "\n")
+        except OSError as error:
+            raise RunError(f"{self._metrics}: cannot write: {error.strerror}") from error
+
+    def write_json(self, name: str, value: Mapping[str, Any]) -> None:
+        write_text(self.path / name, json.dumps(value, indent=2) + "\n")
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        return json.loads((self.path / name).read_text(encoding="utf-8"))
+
+    def discard(self, name: str) -> None:
+        _remove(self.path / name)
+
+    def _entries(self) -> set[str]:
+        return {entry.name for entry in self.path.iterdir()} - {_LOCK}
+
+    def _empty(self, remove: bool) -> None:
+        for path in [self.path] if remove else list(self.path.iterdir()):
+            _remove(path)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,141 @@
+"""What SFT and DPO train on: stored episodes, or conversations in a file."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rolltree.chat.template import Chat
+from rolltree.datasets import Table, open_table
+from rolltree.datasets.cells import json_in, to_images
+from rolltree.datasets.images import load_image
+from rolltree.datasets.prompts import to_messages
+from rolltree.datasets.sources import file_of
+from rolltree.episodes.record import Episode, Message
+from rolltree.episodes.store import EpisodeStore
+from rolltree.errors import InputError
+from rolltree.rollout.demonstrations import demonstrate
+from rolltree.training.config import TrainConfig
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Episodes for SFT, each as a group of one, or pairs for DPO."""
+
+    size: int
+    fingerprint: str
+    read: Callable[[Sequence[int], Chat], list[list[Episode]]]
+
+    def groups(self, indices: Sequence[int], chat: Chat, max_tokens: int) -> list[list[Episode]]:
+        groups = self.read(indices, chat)
+        for episode in (episode for group in groups for episode in group):
+            if episode.tokenizer != chat.codec.fingerprint:
+                raise InputError(
+                    f"train.data: episode {episode.episode_id} was recorded with another "
+                    "tokenizer. Use `rolltree export --format trl-sft` to get its text."
+                )
+            if (longest := max(map(len, episode.sessions), default=0)) > max_tokens:
+                raise InputError(
+                    f"{episode.episode_id}: has {longest} tokens, and the window {max_tokens}. "
+                    "Raise context.max_tokens."
+                )
+        return groups
+
+
+def open_examples(config: TrainConfig, seed: int) -> Examples:
+    assert config.data is not None
+    if not Path(config.data).is_dir():
+        if config.min_reward is not None:
+            raise InputError("train.min_reward needs a run folder as train.data.")
+        return _from_file(config.data, pairs=config.algorithm == "dpo")
+    store = EpisodeStore.of_run(config.data)
+    table = store.table(["episode_id", "reward"]).to_pydict()
+    fingerprint = hashlib.sha256(repr(table).encode()).hexdigest()[:32]
+    if config.algorithm == "dpo":
+        return _stored_pairs(store, fingerprint, seed)
+    floor = -float("inf") if config.min_reward is None else config.min_reward
+    rewards = table["reward"]
+    rows = [i for i, reward in enumerate(rewards) if reward is not None and reward >= floor]
+    if not rows:
+        best = max((reward for reward in rewards if reward is not None), default=None)
+        raise InputError(f"{config.data}: no episode has a reward of {floor}; the best is {best}.")
+    log.info(f"Training on {len(rows):,} of {len(rewards):,} episodes.")
+    return Examples(
+        len(rows), fingerprint, lambda at, _: [[e] for e in store.take(rows[i] for i in at)]
+    )
+
+
+def _stored_pairs(store: EpisodeStore, fingerprint: str, seed: int) -> Examples:
+    from rolltree.preferences import QualityPreferenceSampler
+
+    pairs = QualityPreferenceSampler(store.folder.parent, seed=seed)
+    log.info(f"Training on {len(pairs):,} pairs.")
+
+    def read(indices: Sequence[int], _: Chat) -> list[list[Episode]]:
+        sides = ("chosen_traj_idx", "rejected_traj_idx")
+        episodes = store.take(pairs[i][side] for i in indices for side in sides)
+        return [episodes[i : i + 2] for i in range(0, len(episodes), 2)]
+
+    return Examples(len(pairs), fingerprint, read)
+
+
+def _from_file(source: str, pairs: bool) -> Examples:
+    table = open_table(source)
+    wanted = [("chosen", "rejected")] if pairs else [("messages",), ("completion",)]
+    endings = next((names for names in wanted if all(map(table.find, names))), None)
+    if not table or endings is None:
+        needs = "chosen and rejected" if pairs else "messages, or prompt and completion"
+        found = ", ".join(table.columns) if table else "no rows"
+        raise InputError(f"{table.name}: needs columns named {needs}; found {found}.")
+    base = path.absolute().parent if (path := file_of(source)) else None
+
+    def read(indices: Sequence[int], chat: Chat) -> list[list[Episode]]:
+        return [_row_episodes(table, i, endings, base, chat) for i in indices]
+
+    return Examples(len(table), table.fingerprint, read)
+
+
+def _row_episodes(
+    table: Table, index: int, endings: Sequence[str], base: Path | None, chat: Chat
+) -> list[Episode]:
+    row, where = table[index], table.where(index)
+
+    def cell(name: str) -> Any:
+        value = row.get(table.find(name) or name)
+        spelled = json_in(value) if isinstance(value, str) and value.startswith("[{") else None
+        return spelled or value
+
+    def listed(name: str, role: str) -> list[Message]:
+        value = cell(name)
+        if value is None and name != "prompt":
+            raise InputError(f"{name} is empty.")
+        if value is None or isinstance(value, list):
+            return value or []
+        return [value] if isinstance(value, dict) else [{"role": role, "content": str(value)}]
+
+    try:
+        prompt = [] if endings == ("messages",) else listed("prompt", "user")
+        images = to_images(cell("images") or cell("image"), base)
+        whole = [
+            to_messages(
+                prompt + listed(name, "assistant"),
+                images,
+                lambda image: load_image(image, base=base),
+                markers=bool(images),
+            )
+            for name in endings
+        ]
+        start = len(prompt)
+        # Without a prompt column, the prompt of a pair is what its two sides share.
+        while not prompt and len(whole) == 2 and start < min(map(len, whole)) - 1:
+            if whole[0][start] != whole[1][start]:
+                break
+            start += 1
+        tools = cell("tools") or ()
+        return [demonstrate(chat, where, m[:start], m[start:], tools) for m in whole]
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from error

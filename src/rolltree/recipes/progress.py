@@ -1,0 +1,18 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rolltree.chat.template import Chat
+from rolltree.episodes import Episode
+
+
+class Progress:
+    """Is told how a run goes. This one keeps quiet: override what you want to hear of."""
+
+    def begin(self, what: str, total: int | None = None) -> None:
+        """A stage of the run starts. It has `total` episodes or steps, if that is known."""
+
+    def advance(self) -> None:
+        """One of them is done."""
+
+    def step(self, metrics: Mapping[str, Any], episodes: Sequence[Episode], chat: Chat) -> None:
+        """A training step is done."""

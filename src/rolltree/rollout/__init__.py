@@ -1,0 +1,1 @@
+"""The episode loop, its scheduling, and condensing."""

@@ -1,0 +1,62 @@
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from rolltree.settings import Section
+
+
+class RolloutConfig(Section):
+    group_size: int = Field(8, ge=1, le=4096)
+    """Episodes for each task."""
+    groups_per_step: int = Field(2, ge=1, le=65536)
+    """Tasks for each step."""
+    temperature: float = Field(1.0, ge=0)
+    """The sampling temperature in training."""
+    legal_actions_only: bool = False
+    """Sample only among the legal actions, where the environment lists them."""
+    min_new_tokens: int = Field(0, ge=0)
+    """A free turn cannot stop before it has this many tokens."""
+    max_new_tokens: int = Field(256, ge=1)
+    """A turn is cut at this many tokens, and the episode ends."""
+    max_turns: int = Field(32, ge=1)
+    """An episode ends after this many turns."""
+    max_prompt_tokens: int | None = Field(None, ge=1)
+    """The longest first prompt. By default, what leaves room for a turn in the window."""
+    long_prompts: Literal["refuse", "skip", "cut"] = "refuse"
+    """Stop the run at a longer prompt, leave the task out, or keep the prompt's end."""
+    tool_seconds: float = Field(60, gt=0)
+    """The time for each call of the environment, a tool or a grader."""
+    max_concurrent: int = Field(128, ge=1)
+    """Episodes under way at once."""
+    cache_mb: float = Field(2048, gt=0)
+    """The memory for keys and values."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError("min_new_tokens is above max_new_tokens")
+        return self
+
+
+class ContextConfig(Section):
+    max_tokens: int | None = Field(None, ge=16)
+    """The longest session. By default 16,000, or the model's limit if that is lower."""
+    condenser: str = "last_turns"
+    """`last_turns`, `memory`, `summary`, `file.py:function`, or `none` to end a full episode."""
+    keep_turns: int = Field(4, ge=1)
+    """The most turns that a new session keeps. They get half of its free room, or the last all."""
+    memory_tokens: int = Field(512, ge=1)
+    """The longest memory. It never gets more than a third of a new session's free room."""
+    summary_model: str | None = None
+    """The model that writes a `summary`. By default the policy does, and is trained on it."""
+
+
+class EvalConfig(Section):
+    episodes: int = Field(100, ge=0)
+    """Episodes before and after training. 0: no evaluation."""
+    temperature: float = Field(0.0, ge=0)
+    """0 is greedy."""
+    samples: int = Field(1, ge=1, le=4096)
+    """Episodes for each task: the k of pass@k."""
+    baselines: list[Literal["random", "scripted"]] = []
+    """Policies that `train` evaluates beside the model."""

@@ -1,0 +1,68 @@
+"""Which task comes when. Everything follows from the run's seed and a position, without state."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from rolltree.datasets import Task
+from rolltree.envs.protocol import FIRST_HELD_OUT_SEED
+from rolltree.models.tree import Ints
+
+
+def derive_seed(*identity: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:7])
+
+
+def shuffled_index(position: int, size: int, seed: int) -> int:
+    """The item at a position in endless passes over `size` items, each pass in a new order."""
+    epoch, offset = divmod(position, size)
+    return int(_order(size, seed, epoch)[offset])
+
+
+@lru_cache(maxsize=2)
+def _order(size: int, seed: int, epoch: int) -> Ints:
+    return np.random.default_rng(derive_seed(seed, epoch)).permutation(size)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A group to play: `size` episodes of one task, from one seed."""
+
+    group_id: str
+    seed: int
+    size: int
+    tasks: Sequence[Task] | None = None
+    index: int = 0
+
+    def task(self) -> Task | None:
+        return None if self.tasks is None else self.tasks[self.index]
+
+
+def training_jobs(
+    tasks: Sequence[Task] | None, seed: int, step: int, groups: int, size: int, before: int
+) -> list[Job]:
+    """The jobs of a step, given the number of groups that came `before` it."""
+    return [
+        Job(
+            f"{step}-{group}",
+            derive_seed(seed, "train", before + group) % FIRST_HELD_OUT_SEED,
+            size,
+            tasks,
+            shuffled_index(before + group, len(tasks), seed) if tasks else 0,
+        )
+        for group in range(groups)
+    ]
+
+
+def evaluation_jobs(
+    tasks: Sequence[Task] | None, seed: int, episodes: int, samples: int
+) -> list[Job]:
+    """Exactly that many episodes. Where a file has too few tasks, each gets more samples."""
+    groups = -(-episodes // samples)
+    groups = min(groups, len(tasks)) if tasks else groups
+    first = FIRST_HELD_OUT_SEED + derive_seed(seed, "eval") % (FIRST_HELD_OUT_SEED // 2)
+    each, extra = divmod(episodes, groups)
+    return [Job(f"eval-{i}", first + i, each + (i < extra), tasks, i) for i in range(groups)]

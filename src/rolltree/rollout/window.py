@@ -1,0 +1,160 @@
+"""An episode's sessions: appending while that is possible, and starting anew when it is not."""
+
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from rolltree.chat.plain import append_content, as_parts
+from rolltree.chat.replies import ToolSchema
+from rolltree.chat.template import Chat
+from rolltree.chat.transcript import Transcript
+from rolltree.envs.usercode import locate
+from rolltree.episodes.record import Message, Session, Span, text_of
+from rolltree.errors import InputError
+from rolltree.rollout.config import ContextConfig
+
+log = logging.getLogger(__name__)
+
+MEMORY_HEADING = "Your notes so far:\n"
+CUT_NOTICE = "\n[Cut: too long for the context.]"
+
+Exchange = list[Message]
+"""A turn of the model, and the answers to it."""
+
+
+@dataclass(frozen=True)
+class History:
+    """What a condenser gets. It returns the new memory, as text."""
+
+    task: Sequence[Message]
+    """The system prompt and the task, which every session keeps."""
+    memory: str | None
+    """What it returned last time."""
+    messages: Sequence[Message]
+    """The turns that now leave the window."""
+    max_tokens: int
+    count_tokens: Callable[[str], int]
+
+
+Condense = Callable[[History], Awaitable[str | None]]
+
+
+class Window:
+    def __init__(
+        self,
+        first: Transcript,
+        config: ContextConfig,
+        room: int,
+        condense: Condense | None,
+        counts: Counter[str],
+    ) -> None:
+        """`room` is the longest context after which a whole turn still fits."""
+        self.transcript = first
+        self.sessions: list[Session] = []
+        self._chat: Chat = first.chat
+        self._tools: Sequence[ToolSchema] = first.tools
+        self._task = first.session.messages
+        self._config, self._room, self._condense, self._counts = config, room, condense, counts
+        self._cut = counts["prompt_tokens_cut"]
+        self._free = room - len(first)
+        self._exchanges: list[Exchange] = []
+        self._memory: str | None = None
+        self._ending: Session | None = None
+
+    def said(self, turn: Sequence[Span], message: Message) -> None:
+        self._turn, self._message = turn, message
+        self._ending = self.transcript.close(turn, message)
+
+    def close(self) -> tuple[Session, ...]:
+        """All sessions. Each ends with the model's last turn in it, as the rest was never seen."""
+        if self._ending:
+            self.sessions.append(self._ending)
+            self._ending = None
+        return tuple(self.sessions)
+
+    async def answer(self, answers: Sequence[Message]) -> bool:
+        """Get ready for the next turn. False if the context is full for good."""
+        self._exchanges.append([self._message, *answers])
+        following = self.transcript.extend(self._turn, self._message, answers)
+        if following is None:
+            self.close()
+            self._counts["rewrites"] += 1
+            following = self._start(self._exchanges)
+        if len(following) > self._room:
+            self.close()
+            following = None if self._config.condenser == "none" else await self._condensed()
+        if following:
+            self.transcript = following
+        return following is not None
+
+    async def _condensed(self) -> Transcript | None:
+        self._counts["condensings"] += 1
+        keep = max(1, min(self._config.keep_turns, len(self._exchanges) - 1))
+        bare = len(self._start([]))
+        while keep > 1 and len(self._start(self._exchanges[-keep:])) - bare > self._free // 2:
+            keep -= 1
+        leaving, self._exchanges = self._exchanges[:-keep], self._exchanges[-keep:]
+        if leaving and self._condense:
+            await self._remember(self._condense, [m for exchange in leaving for m in exchange])
+        following = self._start(self._exchanges)
+        if len(following) <= self._room:
+            return following
+        self._counts["results_cut"] += 1
+        last = self._exchanges[-1]
+        # Cut the longest answer until all fits. Each round cuts by the excess that is left.
+        while (excess := len(following) - self._room) > 0:
+            index = max(range(1, len(last)), key=lambda i: self._size(last[i]))
+            if (shorter := self._shortened(last[index], excess)) == last[index]:
+                return None
+            last[index] = shorter
+            following = self._start(self._exchanges)
+        return following
+
+    async def _remember(self, condense: Condense, messages: list[Message]) -> None:
+        codec = self._chat.codec
+        budget = max(1, min(self._config.memory_tokens, self._free // 3))
+        try:
+            memory = await condense(
+                History(self._task, self._memory, messages, budget, codec.count)
+            )
+            if not isinstance(memory, str) or not memory.strip():
+                raise ValueError(f"it returned {memory!r}")
+        except Exception as error:
+            self._counts["condenser_failures"] += 1
+            log.warning("The condenser failed, so the earlier memory is kept: %s", locate(error))
+            return
+        if codec.count(memory) > budget:
+            self._counts["memories_cut"] += 1
+            memory = codec.head(memory, budget)
+        self._memory = memory
+
+    def _start(self, exchanges: Sequence[Exchange]) -> Transcript:
+        messages = [*with_memory(self._task, self._memory), *(m for e in exchanges for m in e)]
+        whole = Transcript.start(self._chat, messages, self._tools, self._memory)
+        if (transcript := whole.without_first(self._cut)) is None:
+            raise InputError("a cut prompt cannot start a new session: an image is in the way.")
+        return transcript
+
+    def _size(self, message: Message) -> int:
+        images = sum(part["type"] == "image" for part in as_parts(message["content"]))
+        return len(text_of(message["content"])) + 1000 * images
+
+    def _shortened(self, message: Message, excess: int) -> Message:
+        codec = self._chat.codec
+        text = text_of(message["content"]).removesuffix(CUT_NOTICE)
+        images = [part for part in as_parts(message["content"]) if part["type"] == "image"]
+        noticed = text_of(message["content"]).endswith(CUT_NOTICE)
+        keep = codec.count(text) - excess - (0 if noticed else codec.count(CUT_NOTICE))
+        if keep < 0 and images:
+            images.pop()
+        else:
+            text = codec.head(text, max(keep, 0))
+        content = [*images, *as_parts(text + CUT_NOTICE)] if images else text + CUT_NOTICE
+        return {**message, "content": content}
+
+
+def with_memory(task: Sequence[Message], memory: str | None) -> list[Message]:
+    if memory is None:
+        return list(task)
+    return [*task[:-1], append_content(task[-1], MEMORY_HEADING + memory, "\n\n")]

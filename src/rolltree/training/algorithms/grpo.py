@@ -1,0 +1,71 @@
+"""Group relative policy optimisation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rolltree.errors import InputError
+from rolltree.rollout.scores import Groups, rewards_of, scored
+from rolltree.training.algorithms.protocol import (
+    Scorer,
+    Target,
+    Targets,
+    Tokens,
+    token_weights,
+    trained_sessions,
+)
+from rolltree.training.config import TrainConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def advantages(rewards: Sequence[float], *, scale: bool = True) -> np.ndarray:
+    values = np.array(rewards, dtype=np.float64)
+    # Rewards that are equal but for rounding, as sums in different orders are, would be
+    # divided by their own tiny deviation and become a real gradient.
+    if np.ptp(values) <= 1e-9 * np.abs(values).max():
+        return np.zeros_like(values)
+    centred = values - values.mean()
+    return centred / (values.std(ddof=1) + 1e-6) if scale else centred
+
+
+@dataclass(frozen=True)
+class Grpo:
+    config: TrainConfig
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.config.kl > 0
+
+    def targets(self, groups: Groups, scorer: Scorer) -> Targets:
+        config, groups = self.config, scored(groups)
+        episodes = [episode for group in groups for episode in group]
+        for episode in episodes:
+            if any(s.trained and s.logprobs is None for x in episode.sessions for s in x.spans):
+                raise InputError(f"GRPO cannot train on {episode.episode_id}: it was not sampled.")
+        by_group = [advantages(rewards_of(group), scale=config.scale_rewards) for group in groups]
+        each = zip(episodes, np.concatenate(by_group), token_weights(episodes, config), strict=True)
+        rows = [
+            Target(session, float(advantage), weight)
+            for episode, advantage, weight in each
+            if advantage or config.kl or config.entropy_bonus
+            for session in trained_sessions(episode, config)
+        ]
+        if config.kl:
+            reference = scorer.logprobs([row.session for row in rows], reference=True)
+            rows = [replace(row, reference=r) for row, r in zip(rows, reference, strict=True)]
+        flat = sum(not group.any() for group in by_group)
+        return Targets(rows, {"groups": len(groups), "groups_without_variance": flat})
+
+    def loss(self, tokens: Tokens) -> "Tensor":
+        config = self.config
+        ratio = (tokens.logprobs - tokens.sampled_logprobs).exp()
+        clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+        loss = -(ratio * tokens.advantage).minimum(clipped * tokens.advantage)
+        if config.kl:
+            gap = tokens.reference_logprobs - tokens.logprobs
+            loss = loss + config.kl * (gap.exp() - gap - 1)
+        return loss - config.entropy_bonus * tokens.entropy if config.entropy_bonus else loss

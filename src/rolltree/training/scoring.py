@@ -1,0 +1,109 @@
+"""Log-probabilities of the trained tokens of sessions, in micro-batches of whole subtrees."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer
+
+from rolltree.episodes.record import Session
+from rolltree.errors import InputError, RunError
+from rolltree.models.distribution import Choice, choices_of, log_distributions
+from rolltree.models.policy import Policy
+from rolltree.models.tree import Ints, Row, distinct_tokens, split_by_budget
+
+# The logits that exist at one time, which for a large vocabulary outweigh all else.
+_CHUNK_LOGITS = {"cpu": 4 << 20}
+_ACCELERATOR_CHUNK_LOGITS = 128 << 20
+
+
+@dataclass(frozen=True)
+class Chunk:
+    indices: Ints
+    """Which of the batch's trained tokens these are, counted through the sessions in order."""
+    logprobs: Tensor
+    entropy: Tensor
+
+
+class Batch:
+    def __init__(self, policy: Policy, sessions: Sequence[Session], budget: int) -> None:
+        self._policy, self._budget = policy, budget
+        self._rows: list[Row] = []
+        self._places: list[Ints] = []
+        self._choices: list[Choice] = []
+        tokens = []
+        for session in sessions:
+            trained = np.flatnonzero(session.loss_mask)
+            if not len(trained) or trained[0] == 0:
+                raise InputError("a row needs a prompt, and then at least one token to train on.")
+            row = policy.row(session.spans)
+            # A token is predicted at the place before it, and what follows the last is not needed.
+            self._rows.append(row[: trained[-1]])
+            self._places.append(trained - 1)
+            tokens.append(row.tokens[trained])
+            self._choices += [c for span in session.spans if span.trained for c in choices_of(span)]
+        self._tokens = np.concatenate(tokens)
+        self.sizes = [len(places) for places in self._places]
+        self._starts = np.cumsum([0, *self.sizes])
+        self._trees = split_by_budget(self._rows, budget)
+        self.row_tokens = sum(map(len, self._rows))
+        self.computed_tokens = self.row_tokens
+        if policy.on_tree:
+            subtrees = ([self._rows[i] for i in tree] for tree in self._trees)
+            self.computed_tokens = sum(map(distinct_tokens, subtrees))
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Call `backward` on a loss of each chunk. The layers below get its sum, once a tree."""
+        policy = self._policy
+        most = _CHUNK_LOGITS.get(policy.device.type, _ACCELERATOR_CHUNK_LOGITS)
+        size = max(128, most // policy.head.weight.shape[0])
+        for tree in self._trees if policy.on_tree else [[i] for i in range(len(self._rows))]:
+            rows = [self._rows[i] for i in tree]
+            with _checkpointing(policy, len(rows[0]) > self._budget and torch.is_grad_enabled()):
+                states, index = policy.states(rows, [self._places[i] for i in tree])
+            leaf = states.detach().requires_grad_(states.requires_grad)
+            indices = np.concatenate([np.arange(*self._starts[i : i + 2]) for i in tree])
+            for start in range(0, len(indices), size):
+                part = slice(start, start + size)
+                yield from self._read_out(leaf, index[part], indices[part])
+            if leaf.grad is not None:
+                states.backward(leaf.grad)
+        if policy.vision:
+            policy.vision.backward()
+
+    @torch.no_grad()
+    def logprobs(self) -> list[np.ndarray]:
+        values = np.empty(len(self._tokens))
+        for chunk in self.chunks():
+            values[chunk.indices] = chunk.logprobs.cpu().numpy()
+        return np.split(values, self._starts[1:-1])
+
+    def _read_out(self, states: Tensor, index: Ints, indices: Ints) -> Iterator[Chunk]:
+        policy = self._policy
+        choices = [self._choices[i] for i in indices]
+        for members, ids, every in log_distributions(policy, states, index, choices):
+            tokens = policy.tensor(self._tokens[indices[members]])
+            columns = tokens if ids is None else torch.searchsorted(ids, tokens)
+            logprobs = every.gather(1, columns[:, None])[:, 0]
+            if not logprobs.isfinite().all():
+                raise RunError("a trained token has no finite log-probability under this model.")
+            # Barred ids are at minus infinity, and zero times that is NaN.
+            yield Chunk(indices[members], logprobs, -(every.exp() * every.clamp(min=-1e4)).sum(-1))
+
+
+@contextmanager
+def _checkpointing(policy: Policy, on: bool) -> Iterator[None]:
+    """transformers' own switch works only in training mode, which would turn dropout on."""
+    layers = [m for m in policy.decoder.modules() if isinstance(m, GradientCheckpointingLayer)]
+    for layer in layers if on else ():
+        vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer in layers if on else ():
+            del vars(layer)["forward"]

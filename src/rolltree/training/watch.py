@@ -1,0 +1,47 @@
+"""Signs, in the metrics of successive steps, that a run has gone wrong."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from rolltree.errors import RunError
+
+log = logging.getLogger(__name__)
+
+EMPTY_STEPS = 3
+COLLAPSED_STEPS = 5
+LARGE_GAP = 0.05
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._empty = self._flat = 0
+        self._errors_seen: set[str] = set()
+        self._gap_seen = False
+
+    def check(self, metrics: Mapping[str, Any]) -> None:
+        error = metrics.get("first_error")
+        if error and error not in self._errors_seen and len(self._errors_seen) < 10:
+            self._errors_seen.add(error)
+            log.warning(f"{metrics['errors']} episodes failed, and are left out. One: {error}")
+        self._empty = self._empty + 1 if metrics["loss"] is None else 0
+        if self._empty >= EMPTY_STEPS:
+            cause = error or "every prompt was too long, and was skipped"
+            raise RunError(f"{EMPTY_STEPS} steps in a row had no episode to train on: {cause}")
+        if "groups" not in metrics:
+            return
+        # Groups also lose their variance when the task is mastered, which is no collapse.
+        flat = metrics["groups_without_variance"] == metrics["groups"]
+        self._flat = self._flat + 1 if flat and metrics["success_rate"] < 1 else 0
+        if self._flat == COLLAPSED_STEPS:
+            log.warning(
+                f"Possible collapse: for {COLLAPSED_STEPS} steps, rewards have not differed within "
+                f"any group (entropy {metrics['entropy']:.3f}), so nothing is learned. Try a lower "
+                "train.learning_rate, a train.entropy_bonus, or a warm-up by train.sft_steps."
+            )
+        if (metrics["logprob_gap"] or 0) > LARGE_GAP and not self._gap_seen:
+            self._gap_seen = True
+            log.warning(
+                f"Sampling and training differ by {metrics['logprob_gap']:.3f} in mean "
+                "log-probability. Try model.dtype=float32."
+            )
