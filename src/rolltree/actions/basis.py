@@ -57,7 +57,7 @@ def fit_basis(chunks: Floats, step: float, *, learn: bool) -> Basis:
         series = (scaled @ joints).transpose(2, 0, 1)
         time = np.stack([cosines @ _waveforms(rows @ cosines) for rows in series])
     unsorted = Basis(centre, joints, time, np.arange(dim * horizon))
-    size = _bits(unsorted.analyse(chunks) / step).mean(axis=0)
+    size = np.abs(unsorted.analyse(chunks)).mean(axis=0)
     return Basis(centre, joints, time, np.argsort(-size, kind="stable"))
 
 

@@ -1,6 +1,7 @@
 """Chunks of actions and lists of ids, checked once where they enter."""
 
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from numbers import Integral, Real
@@ -79,12 +80,12 @@ def blocks(
 
 def _numbers(data: Any, what: str) -> NDArray[Any]:
     try:
-        array = np.asarray(data)
+        numbers = np.asarray(data)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{what}: not an array of numbers with one shape ({error})") from error
-    if array.dtype.kind not in "fiub":
-        raise InputError(f"{what}: expected real numbers, found {array.dtype}")
-    return array
+    if numbers.dtype.kind not in "fiub":
+        raise InputError(f"{what}: expected real numbers, found {numbers.dtype}")
+    return numbers
 
 
 def _equal_shapes(actions: Actions) -> Iterator[tuple[int, NDArray[Any]]]:
@@ -103,13 +104,13 @@ def _equal_shapes(actions: Actions) -> Iterator[tuple[int, NDArray[Any]]]:
         if run:
             yield len(actions) - len(run), np.array(run)
         return
-    array = _numbers(actions, "actions")
-    if array.ndim not in (2, 3):
-        raise InputError(f"actions have shape {array.shape}; expected (T, D) or (B, T, D)")
-    array = array[None] if array.ndim == 2 else array
-    size = max(1, _BLOCK_VALUES // max(1, math.prod(array.shape[1:])))
-    for first in range(0, len(array), size):
-        yield first, array[first : first + size]
+    batch = _numbers(actions, "actions")
+    if batch.ndim not in (2, 3):
+        raise InputError(f"actions have shape {batch.shape}; expected (T, D) or (B, T, D)")
+    batch = batch[None] if batch.ndim == 2 else batch
+    size = max(1, _BLOCK_VALUES // max(1, math.prod(batch.shape[1:])))
+    for first in range(0, len(batch), size):
+        yield first, batch[first : first + size]
 
 
 def check_range(values: Floats, limit: float, first: int, unit: float) -> None:
@@ -136,10 +137,11 @@ def id_lists(tokens: Tokens) -> Sequence[Sequence[int]]:
 def flat_ids(rows: Sequence[Sequence[int]], vocab_size: int) -> Ints:
     """All ids in one array, each known to be in the vocabulary."""
     try:
-        ids = np.array(list(chain.from_iterable(rows)))
-        if not ids.size or (ids.dtype.kind in "iu" and ids.min() >= 0 and ids.max() < vocab_size):
-            return ids.astype(np.int64).reshape(sum(map(len, rows)))
-    except (TypeError, ValueError):
+        ids = np.frombuffer(array("q", list(chain.from_iterable(rows))), np.int64)
+        # Seen as unsigned, a negative id is too large.
+        if not len(ids) or ids.view(np.uint64).max() < vocab_size:
+            return ids
+    except (TypeError, OverflowError):
         pass
     for chunk, row in enumerate(rows):
         if not isinstance(row, list | tuple):

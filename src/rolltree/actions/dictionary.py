@@ -37,6 +37,10 @@ class Dictionary:
         ):
             raise ValueError("the dictionary's tables disagree")
 
+    def first_terms(self) -> Ints:
+        """Where each phrase's terms start, and where the last one's end."""
+        return np.append(0, self.sizes.cumsum(dtype=np.int64))
+
 
 @dataclass(frozen=True)
 class _Pool:

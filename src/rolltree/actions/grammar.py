@@ -14,10 +14,11 @@ import math
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from rolltree.actions.chunks import Floats, Ints, ragged_range
+from rolltree.actions.chunks import Floats, Ints
 from rolltree.actions.dictionary import Dictionary
 
 END, HERE, LATER, PATCH, FIRST_PHRASE = range(5)
@@ -43,9 +44,11 @@ class Grammar:
         self.length = len(dictionary.counts)
         self.counts: list[int] = dictionary.counts.tolist()
         self.first_rows: list[int] = np.append(0, dictionary.counts.cumsum()).tolist()
-        self.first_terms = np.append(0, dictionary.sizes.cumsum())
-        # Python indexes this several times as fast as a NumPy array.
+        # A policy decodes one chunk at a time, where plain loops over these beat NumPy's overhead.
         self.ends = array("h", dictionary.ends.astype(np.int16).tobytes())
+        self._slots = array("h", dictionary.slots.astype(np.int16).tobytes())
+        self._levels = array("h", dictionary.levels.astype(np.int16).tobytes())
+        self._first_terms = array("q", dictionary.first_terms().tobytes())
         self._base = vocab_size // 2
         self._most_digits = math.ceil(math.log(2 * LARGEST_NUMBER + 2, self._base))
 
@@ -92,7 +95,7 @@ class Grammar:
     def _number(self, stream: Iterator[int]) -> int | None:
         number = 0
         for place, token in enumerate(stream):
-            number += int(token) % self._base * self._base**place
+            number += token % self._base * self._base**place
             if token < self._base or place + 1 == self._most_digits:
                 return number
         return None
@@ -110,12 +113,12 @@ class Grammar:
     def integers(self, readings: Sequence[Reading]) -> Floats:
         """The quantised coefficients, (B, N). Those that were not reached are zero."""
         integers = np.zeros((len(readings), self.length))
-        rows = np.array([row for reading in readings for row in reading.phrases], np.int64)
-        owners = np.arange(len(readings)).repeat([len(reading.phrases) for reading in readings])
-        sizes = self.dictionary.sizes[rows]
-        terms = ragged_range(self.first_terms[rows], sizes)
-        integers[owners.repeat(sizes), self.dictionary.slots[terms]] = self.dictionary.levels[terms]
+        first_terms, slots, levels = self._first_terms, self._slots, self._levels
         for chunk, reading in enumerate(readings):
+            cells: Any = integers[chunk].data
+            for row in reading.phrases:
+                for term in range(first_terms[row], first_terms[row + 1]):
+                    cells[slots[term]] = levels[term]
             for position, integer in reading.literals:
-                integers[chunk, position] = integer
+                cells[position] = integer
         return integers

@@ -48,27 +48,30 @@ class PieceMatcher:
             for symbol in piece:
                 node = edges.setdefault((node, symbol), len(edges) + 1)
             ending[node] = token
-        self._stop = alphabet
-        self._children = np.zeros((len(edges) + 1, alphabet + 1), np.int32)
-        self._children[tuple(np.array(list(edges)).T)] = list(edges.values())
-        self._tokens = np.full(len(edges) + 1, -1)
-        self._tokens[list(ending)] = list(ending.values())
-        self._sizes = np.array([len(piece) for piece in pieces])
+        # A node is known by where its row starts in the table, whose last column stops any match.
+        self._stop, width = alphabet, alphabet + 1
+        self._children = np.zeros((len(edges) + 1) * width, np.int32)
+        # An edge that ends a piece gives its id. Id 0 is a single symbol, so 0 can mean none.
+        self._tokens = np.zeros(len(self._children), np.int16)
+        for (node, symbol), child in edges.items():
+            self._children[node * width + symbol] = child * width
+            self._tokens[node * width + symbol] = ending.get(child, 0)
+        self._sizes = np.array([len(piece) for piece in pieces], np.uint8)
 
     def split(self, symbols: Ints) -> Ints:
         padded = np.append(symbols, self._stop)
         longest = symbols.copy()
-        starts, nodes, depth = np.arange(len(symbols)), self._children[0, symbols], 1
+        starts, nodes, depth = np.arange(len(symbols)), self._children.take(symbols), 1
         while len(starts):
-            nodes = self._children[nodes, padded[starts + depth]]
-            alive = np.flatnonzero(nodes)
-            starts, nodes, depth = starts[alive], nodes[alive], depth + 1
-            tokens = self._tokens[nodes]
-            whole = np.flatnonzero(tokens >= 0)
-            longest[starts[whole]] = tokens[whole]
-        sizes = self._sizes[longest].tolist()
-        chosen, place, end = [], 0, len(sizes)
+            edges = nodes + padded[depth:].take(starts)
+            nodes = self._children.take(edges)
+            alive = (nodes != 0).nonzero()[0]
+            starts, nodes, depth = starts.take(alive), nodes.take(alive), depth + 1
+            tokens = self._tokens.take(edges.take(alive))
+            longest[starts] = np.where(tokens, tokens, longest.take(starts))
+        sizes = self._sizes.take(longest).tobytes()
+        chosen, place, end = bytearray(len(sizes)), 0, len(sizes)
         while place < end:
-            chosen.append(place)
+            chosen[place] = 1
             place += sizes[place]
-        return longest[chosen]
+        return longest.compress(np.frombuffer(chosen, bool))

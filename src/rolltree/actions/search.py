@@ -8,7 +8,7 @@ from rolltree.actions.grammar import END, FIRST_PHRASE, HERE, LATER, Grammar
 from rolltree.actions.mixture import LARGEST_LEVEL
 
 # In squared steps. The step is fitted afterwards, and tokens at equal error are flat around here.
-TOKEN_PRICE = 0.65
+TOKEN_PRICE = 21 / 32
 _UNREACHABLE = 1e30
 
 
@@ -23,7 +23,7 @@ class Search:
         self._grammar = grammar
         dictionary, length = grammar.dictionary, grammar.length
         count = len(dictionary.ends)
-        terms = (dictionary.levels.astype(float), dictionary.slots, grammar.first_terms)
+        terms = (dictionary.levels.astype(float), dictionary.slots, dictionary.first_terms())
         phrases = csr_array(terms, (count, length))
         ends = csr_array(
             (np.ones(count), dictionary.ends, np.arange(count + 1)), (count, length + 1)
@@ -39,7 +39,8 @@ class Search:
         rounded = np.rint(coefficients)
         # No phrase is near so large a value, and its square would swamp the other costs.
         near = rounded.clip(-2 * LARGEST_LEVEL, 2 * LARGEST_LEVEL)
-        values = near + (coefficients - rounded)
+        # On this grid every sum is exact, so equal parses tie the same way on any machine.
+        values = near + np.rint((coefficients - rounded) * 1024) / 1024
         spelled = (near * (near - 2 * values) + 2 * TOKEN_PRICE).tolist()
         state = np.concatenate([values, np.full(length, _UNREACHABLE), [0, 1]])
         costs = state[length:]

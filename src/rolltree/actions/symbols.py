@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rolltree.actions.chunks import Ints
+from rolltree.actions.chunks import Ints, ragged_range
 
 LARGEST_INTEGER = 10**9
 INTENT, RESIDUAL = 0, 1
@@ -47,26 +47,34 @@ class Alphabet:
         marked[:, 1 : intent_size + 1] = integers[:, :intent_size]
         marked[:, intent_size + 2 :] = integers[:, intent_size:]
         places = np.flatnonzero(flat != 0)
-        values = flat[places]
-        carries, rest = np.divmod(np.abs(values) - 1, self.reach)
-        negative = values < 0
-        own = FIRST_VALUE + 2 * rest + negative
+        values = flat.take(places)
+        magnitudes, negative = np.abs(values) - 1, values < 0
+        large = np.flatnonzero(magnitudes >= self.reach)
+        carries, magnitudes[large] = np.divmod(magnitudes[large], self.reach)
+        own = FIRST_VALUE + 2 * magnitudes + negative
         starts = np.arange(count) * (length + 2)
-        own[np.searchsorted(places, starts)] = INTENT
-        own[np.searchsorted(places, starts + intent_size + 1)] = RESIDUAL
+        own[places.searchsorted(starts)] = INTENT
+        own[places.searchsorted(starts + intent_size + 1)] = RESIDUAL
 
-        zeros = np.diff(places, prepend=-1) - 1
-        gaps, large = np.flatnonzero(zeros), np.flatnonzero(carries)
-        sixty_fours, eights, ones = zeros[gaps] >> 6, zeros[gaps] >> 3 & 7, zeros[gaps] & 7
-        digits = carries[large, None] // _POWERS % 4
-        carry = _FIRST_CARRY + 2 * np.arange(len(_POWERS)) + negative[large, None]
-        # Symbols inserted at one place keep this order: zeros, and then carries.
-        extras = [
-            (gaps, np.full(len(gaps), _FIRST_CARRY - 1), sixty_fours),
-            (gaps, _FIRST_RUN + 6 + eights, eights > 0),
-            (gaps, _FIRST_RUN - 1 + ones, ones > 0),
-            (large.repeat(len(_POWERS)), carry[:, ::-1].ravel(), digits[:, ::-1].ravel()),
-        ]
-        before, symbols, times = (np.concatenate(column) for column in zip(*extras, strict=True))
-        written = np.insert(own, before.repeat(times), symbols.repeat(times))
-        return written[:-1].astype(np.int64)
+        # Before each value come its sixty-fours, eights and single zeros, and then its carries.
+        zeros = np.zeros(len(places), np.int32)
+        zeros[1:] = places[1:] - places[:-1] - 1
+        eights, ones = zeros >> 3 & 7, zeros & 7
+        digits = carries[:, None] // _POWERS % 4
+        carried = digits.sum(axis=1)
+        sizes = (zeros >> 6) + (eights > 0) + (ones > 0) + 1
+        sizes[large] += carried
+        lasts = sizes.cumsum() - 1
+        written = np.full(lasts[-1] + 1, _FIRST_CARRY - 1)
+        before = lasts - 1
+        before[large] -= carried
+        some = np.flatnonzero(eights > 0)
+        written[before[some] - (ones[some] > 0)] = _FIRST_RUN + 6 + eights[some]
+        some = np.flatnonzero(ones > 0)
+        written[before[some]] = _FIRST_RUN - 1 + ones[some]
+        if len(large):
+            carry = _FIRST_CARRY + 2 * np.arange(len(_POWERS)) + negative[large, None]
+            highest_first = carry[:, ::-1].ravel().repeat(digits[:, ::-1].ravel())
+            written[ragged_range(before[large] + 1, carried)] = highest_first
+        written[lasts] = own
+        return written[:-1]

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields
-from itertools import chain
+from itertools import chain, islice
 from typing import Literal, Self, overload
 
 import numpy as np
@@ -165,8 +165,8 @@ class ActionTokenizer:
         happened. Without it, such chunks raise an `IncompleteChunkWarning`.
         """
         rows = id_lists(tokens)
-        flat_ids(rows, self.vocab_size)
-        readings = [self._grammar.read(row) for row in rows]
+        ids = iter(flat_ids(rows, self.vocab_size).tolist())
+        readings = [self._grammar.read(list(islice(ids, len(row)))) for row in rows]
         actions = invert(self.normalization, self._normalized(readings))
         complete = [self._grammar.is_complete(reading) for reading in readings]
         if return_complete:

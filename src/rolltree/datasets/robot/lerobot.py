@@ -1,0 +1,145 @@
+"""LeRobot v2.1 and v3.0 folders.
+
+Only the frames are trusted. Metadata can list an episode in the wrong file, and its stored
+quantiles can be means over episodes, so neither is read.
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from rolltree.datasets.robot.fields import choose_fields
+from rolltree.datasets.robot.recording import (
+    Floats,
+    Recording,
+    Trajectory,
+    as_floats,
+    check_size,
+    joint_names,
+    natural_order,
+)
+from rolltree.datasets.sources import open_table
+from rolltree.datasets.text import read_text
+from rolltree.errors import InputError, describe
+
+_KEYS = ("episode_index", "frame_index", "task_index")
+
+
+def is_lerobot(folder: Path) -> bool:
+    return (folder / "meta" / "info.json").is_file()
+
+
+def read_lerobot(folder: Path, wanted: Sequence[str]) -> Recording:
+    info = _info(folder / "meta" / "info.json")
+    files = sorted((folder / "data").rglob("[!.]*.parquet"), key=natural_order)
+    if not files:
+        raise InputError(f"{folder}: has LeRobot's meta/info.json, but no Parquet files in data/.")
+    fields: list[str] = []
+    keys, frames, widths, size = [], [], None, 0
+    for path in files:
+        try:
+            with pq.ParquetFile(path) as file:
+                names = file.schema_arrow.names
+                fields = choose_fields(str(path), names, fields or wanted)
+                if "episode_index" not in names:
+                    raise InputError(f"{path}: there is no episode_index column.")
+                check_size(str(folder), [size + file.metadata.num_rows])
+                table = file.read([*dict.fromkeys([*fields, *(k for k in _KEYS if k in names)])])
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(
+                f"{path}: not a Parquet file that can be read ({describe(error)}). "
+                "If the folder came from git, run: git lfs pull"
+            ) from error
+        if not len(table):
+            continue
+        parts = [_matrix(path, table, field) for field in fields]
+        widths = widths or [part.shape[1] for part in parts]
+        if widths != [part.shape[1] for part in parts]:
+            raise InputError(f"{path}: its actions have another width than those of {files[0]}.")
+        frames.append(np.concatenate(parts, axis=1))
+        absent = np.full((len(table), 1), -1.0)
+        keys.append(np.hstack([_matrix(path, table, k) if k in names else absent for k in _KEYS]))
+        size += frames[-1].size
+        check_size(str(folder), [size])
+    if widths is None:
+        return Recording(())
+
+    numbers, steps, tasks = np.concatenate(keys).astype(np.int64).T
+    actions = np.concatenate(frames)
+    order = np.lexsort((steps, numbers))
+    joints = tuple(n for f, w in zip(fields, widths, strict=True) for n in _joints(info, f, w))
+    texts = _task_texts(folder / "meta")
+    episodes, gaps = [], 0
+    for rows in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+        name, strides = f"{folder}, episode {numbers[rows[0]]}", np.diff(steps[rows])
+        if steps[rows[0]] >= 0 and (strides == 0).any():
+            raise InputError(f"{name}: frame {steps[rows[strides.argmin()]]} is stored twice.")
+        gaps += int((strides > 1).sum())
+        episodes.append(Trajectory(name, actions[rows], joints, texts.get(int(tasks[rows[0]]))))
+    notes = [f"{folder}: frame_index skips frames in {gaps:,} places."] if gaps else []
+    if (listed := info.get("total_episodes", len(episodes))) != len(episodes):
+        notes.append(f"{folder}: info.json lists {listed} episodes; data/ has {len(episodes)}.")
+    fps = info.get("fps")
+    known = isinstance(fps, int | float) and 0 < fps < 1e6
+    return Recording(tuple(episodes), fps if known else None, tuple(notes))
+
+
+def _info(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        info = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {error}.") from error
+    if not isinstance(info, dict):
+        raise InputError(f"{path}: expected a JSON object.")
+    return info
+
+
+def _matrix(path: Path, table: pa.Table, name: str) -> Floats:
+    column = table[name].combine_chunks()
+    if column.null_count:
+        raise InputError(f"{path}, row index {pc.index(column.is_null(), True)}: {name} is empty.")
+    while hasattr(column.type, "value_type") and hasattr(column, "flatten"):
+        if len(pc.unique(pc.list_value_length(column))) > 1:
+            raise InputError(f"{path}: the rows of {name} differ in length.")
+        column = column.flatten()
+    values = as_floats(f"{path}, {name}", column.to_numpy(zero_copy_only=False))
+    return values.reshape(len(table), len(values) // len(table))
+
+
+def _joints(info: dict[str, Any], field: str, width: int) -> list[str]:
+    """The names are a list, a list inside a list, or a list under a key such as "motors"."""
+    names: Any = info
+    for key in ("features", field, "names"):
+        names = names.get(key) if isinstance(names, dict) else None
+    if isinstance(names, dict):
+        names = list(names.values())
+    if isinstance(names, list) and all(isinstance(group, list) for group in names):
+        names = [name for group in names for name in group]
+    if isinstance(names, list) and len(names) == width and all(type(n) is str for n in names):
+        return names
+    return joint_names(field, width)
+
+
+def _task_texts(meta: Path) -> dict[int, str]:
+    for path in (meta / "tasks.parquet", meta / "tasks.jsonl"):
+        if not path.is_file() or not path.stat().st_size:
+            continue
+        try:
+            rows = (
+                pq.read_table(path).to_pylist() if path.suffix == ".parquet" else open_table(path)
+            )
+            # pandas stores the text under this name when it is the table's unnamed index.
+            return {
+                int(row["task_index"]): str(row["task" if "task" in row else "__index_level_0__"])
+                for row in rows
+            }
+        except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path}: cannot read the tasks: {describe(error)}") from error
+    return {}
