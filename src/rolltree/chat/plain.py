@@ -54,7 +54,7 @@ def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _catalogue(tools: Sequence[ToolSchema]) -> str:
-    lines = ["To call a tool, reply with a line like one of these, with any arguments as JSON."]
+    lines = ["Tools:"]
     for function in (tool["function"] for tool in tools):
         parameters = function.get("parameters", {})
         properties = parameters.get("properties", {})
@@ -62,9 +62,9 @@ def _catalogue(tools: Sequence[ToolSchema]) -> str:
         shapes = [f'"{name}": {_shape(p, name in required)}' for name, p in properties.items()]
         arguments = f" {{{', '.join(shapes)}}}" if shapes else ""
         about = " ".join(function.get("description", "").split())
-        lines.append(f"{function['name']}{arguments}" + (f" - {about}" if about else ""))
+        lines.append(f"- {function['name']}{arguments}" + (f": {about}" if about else ""))
         lines += [f"  {n}: {p['description']}" for n, p in properties.items() if "description" in p]
-    return "\n".join(lines)
+    return "\n".join([*lines, "To call one, reply with its name, then any arguments as JSON."])
 
 
 def _shape(schema: Mapping[str, Any], required: bool) -> str:

@@ -17,7 +17,7 @@ from rolltree.chat.replies import (
     tool_message,
 )
 from rolltree.chat.text import TextCodec, any_of
-from rolltree.episodes.record import Message, text_of
+from rolltree.episodes.record import Message, text_of, without_pixels
 from rolltree.errors import InputError, describe
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Chat:
         self.template = template or tokenizer.get_chat_template(tools=[dict(_TOOL)])
         self.codec = TextCodec(tokenizer, self.template)
         self._options = dict(options or {})
-        self._native_tools, self._has_system = False, True
+        self.native_tools, self._has_system = False, True
         self._read_calls: calls.CallReader | None = calls.read_lines
         self._prompt = self.render([_QUESTION])
         self._has_system = _PROBE in self._try([{"role": "system", "content": _PROBE}, _QUESTION])
@@ -80,7 +80,7 @@ class Chat:
     def render(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), *, prompt: bool = True
     ) -> str:
-        if not self._native_tools:
+        if not self.native_tools:
             messages, tools = spell_out_tools(messages, tools), ()
         if not self._has_system:
             messages = fold_system(messages)
@@ -143,8 +143,7 @@ class Chat:
                 content = f"<think>\n{reasoning}\n</think>\n\n{text_of(content)}"
         if self.images:
             content = as_parts(content) or [{"type": "text", "text": ""}]
-            parts = [{"type": "image"} if part["type"] == "image" else part for part in content]
-            return {**message, "content": parts}
+            return without_pixels([{**message, "content": content}])[0]
         if any(part["type"] == "image" for part in as_parts(content)):
             raise InputError("a message has an image, and this model reads only text.")
         return {**message, "content": text_of(content)}
@@ -187,7 +186,7 @@ class Chat:
 
     def _adopt_native_tools(self) -> None:
         """Use the template's own tool format if it has one, and we can read back what it writes."""
-        self._native_tools = True
+        self.native_tools = True
         message = Reply(calls=(_CALL,)).message()
         answer = tool_message(message["tool_calls"][0], f"{_PROBE} result.")
         shown = self._try([_QUESTION, message, answer], [_TOOL])
@@ -203,7 +202,7 @@ class Chat:
                 "The chat template writes tool calls in a format that rolltree cannot read, and "
                 "the tokenizer has no response_template. Tools use the built-in format."
             )
-        self._native_tools, self._read_calls = False, calls.read_lines
+        self.native_tools, self._read_calls = False, calls.read_lines
 
 
 def _reads(template: str, key: str) -> bool:

@@ -117,6 +117,8 @@ class Episode:
     """The named reward parts of each step of the environment."""
     messages: tuple[Message, ...] = ()
     tools: tuple[Mapping[str, Any], ...] = ()
+    builtin_tools: bool = False
+    """The tools were shown in the built-in format, and not in the chat template's own."""
     task: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
     tokenizer: str = ""
@@ -137,6 +139,16 @@ def images_in(messages: Iterable[Message]) -> Iterator[Image]:
     for message in messages:
         if isinstance(content := message.get("content"), list):
             yield from (part["image"] for part in content if part["type"] == "image")
+
+
+def without_pixels(messages: Iterable[Message]) -> list[Message]:
+    """The messages with a bare {"type": "image"} where each image was."""
+    return [
+        {**m, "content": [{"type": "image"} if p["type"] == "image" else p for p in m["content"]]}
+        if isinstance(m.get("content"), list)
+        else m
+        for m in messages
+    ]
 
 
 def text_of(content: str | list[dict[str, Any]] | None) -> str:

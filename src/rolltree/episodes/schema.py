@@ -45,6 +45,7 @@ _PLAIN_FIELDS = {
     "reward": pa.float64(),
     "finish_reason": pa.string(),
     "success": pa.bool_(),
+    "builtin_tools": pa.bool_(),
     "seed": pa.int64(),
     "tokenizer": pa.string(),
     "error": pa.string(),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +16,9 @@ from rolltree.episodes.image import Image
 from rolltree.episodes.record import Episode, images_in
 from rolltree.errors import InputError, describe
 from rolltree.files import atomic
+
+# Parquet readers pass over names that start with an underscore.
+_IMAGES = "_images"
 
 
 class EpisodeStore:
@@ -38,7 +41,7 @@ class EpisodeStore:
         for episode in episodes:
             seen = [span.image for s in episode.sessions for span in s.spans if span.image]
             for image in {*seen, *images_in(episode.messages)}:
-                if not (path := self._image_path(image.digest)).exists():
+                if not (path := self.image_path(image.digest)).exists():
                     with atomic(path) as scratch:
                         scratch.write_bytes(image.png)
         table = pa.Table.from_pylist([schema.to_row(e, step) for e in episodes], schema.SCHEMA)
@@ -82,14 +85,17 @@ class EpisodeStore:
     def _files(self) -> list[Path]:
         return sorted(self.folder.glob(f"step-{'[0-9]' * 8}.parquet"))
 
-    def _image_path(self, digest: str) -> Path:
+    @cached_property
+    def has_images(self) -> bool:
+        return (self.folder / _IMAGES).is_dir()
+
+    def image_path(self, digest: str) -> Path:
         if not re.fullmatch("[0-9a-f]+", digest):
             raise InputError(f"{self.folder}: {digest!r} is not an image's hash.")
-        # Parquet readers pass over names that start with an underscore.
-        return self.folder / "_images" / f"{digest}.png"
+        return self.folder / _IMAGES / f"{digest}.png"
 
     def _load_image(self, digest: str, source: str | None) -> Image:
-        return Image(digest, self._image_path(digest).read_bytes(), source)
+        return Image(digest, self.image_path(digest).read_bytes(), source)
 
 
 @contextmanager

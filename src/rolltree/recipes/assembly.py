@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from rolltree.chat.template import Chat
 from rolltree.datasets import Tasks, load_tasks
+from rolltree.datasets.folders import task_files
 from rolltree.envs.registry import environment_factory
 from rolltree.envs.usercode import load_object
 from rolltree.errors import InputError, did_you_mean
@@ -35,9 +36,10 @@ class TaskSplit:
     @classmethod
     def load(cls, config: Config, *, hold_out: bool) -> "TaskSplit":
         env = config.env
+        files = task_files(env.data) if env.data is not None else (None, None)
         data, other = (
             load_tasks(path, columns=env.columns) if path is not None else None
-            for path in (env.data, env.eval_data)
+            for path in (files[0], env.eval_data or files[1])
         )
         if data and not other and hold_out:
             if len(data) < 2:

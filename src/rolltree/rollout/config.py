@@ -46,7 +46,7 @@ class ContextConfig(Section):
     keep_turns: int = Field(4, ge=1)
     """The most turns that a new session keeps. They get half of its free room, or the last all."""
     memory_tokens: int = Field(512, ge=1)
-    """The longest memory. It never gets more than a third of a new session's free room."""
+    """The longest memory. It never gets more than half of a new session's free room."""
     summary_model: str | None = None
     """The model that writes a `summary`. By default the policy does, and is trained on it."""
 

@@ -39,6 +39,7 @@ def demonstrate(
         FinishReason.TERMINATED,
         messages=tuple(messages),
         tools=tuple(tools),
+        builtin_tools=not chat.native_tools,
         tokenizer=chat.codec.fingerprint,
     )
 

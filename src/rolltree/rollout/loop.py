@@ -209,6 +209,7 @@ class _Play:
             step_rewards=tuple(self.rewards),
             messages=tuple(self.messages),
             tools=self.env.tools,
+            builtin_tools=not self.stage.chat.native_tools,
             task=self.task.columns if self.task else {},
             seed=self.job.seed,
             tokenizer=self.stage.chat.codec.fingerprint,

@@ -52,8 +52,12 @@ def _entry(name: str, arguments: dict[str, object]) -> tuple[str, str]:
 def _best_sentence(text: str, task: set[str], asked: set[str]) -> str | None:
     """The one that shares the most words with the task and the call, the rare ones above all."""
     sentences = {sentence: _words(sentence) for sentence in _SENTENCE_END.split(text)}
-    # A sentence that only repeats what was asked, as a title does, tells nothing.
-    telling = {sentence: words for sentence, words in sentences.items() if words - task - asked}
+    # A title, or a sentence that only repeats what was asked, tells nothing.
+    telling = {
+        sentence: words
+        for sentence, words in sentences.items()
+        if len(words) > 3 and words - task - asked
+    }
     spread = Counter(word for words in sentences.values() for word in words)
 
     def bearing(sentence: str) -> float:

@@ -113,7 +113,7 @@ class Window:
 
     async def _remember(self, condense: Condense, messages: list[Message]) -> None:
         codec = self._chat.codec
-        budget = max(1, min(self._config.memory_tokens, self._free // 3))
+        budget = max(1, min(self._config.memory_tokens, self._free // 2))
         try:
             memory = await condense(
                 History(self._task, self._memory, messages, budget, codec.count)

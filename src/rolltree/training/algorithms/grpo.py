@@ -1,13 +1,13 @@
 """Group relative policy optimisation."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import Tensor
 
 from rolltree.errors import InputError
 from rolltree.rollout.scores import Groups, rewards_of, scored
+from rolltree.training.algorithms.advantages import advantages
 from rolltree.training.algorithms.protocol import (
     Scorer,
     Target,
@@ -17,19 +17,6 @@ from rolltree.training.algorithms.protocol import (
     trained_sessions,
 )
 from rolltree.training.config import TrainConfig
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-
-def advantages(rewards: Sequence[float], *, scale: bool = True) -> np.ndarray:
-    values = np.array(rewards, dtype=np.float64)
-    # Rewards that are equal but for rounding, as sums in different orders are, would be
-    # divided by their own tiny deviation and become a real gradient.
-    if np.ptp(values) <= 1e-9 * np.abs(values).max():
-        return np.zeros_like(values)
-    centred = values - values.mean()
-    return centred / (values.std(ddof=1) + 1e-6) if scale else centred
 
 
 @dataclass(frozen=True)
@@ -60,7 +47,7 @@ class Grpo:
         flat = sum(not group.any() for group in by_group)
         return Targets(rows, {"groups": len(groups), "groups_without_variance": flat})
 
-    def loss(self, tokens: Tokens) -> "Tensor":
+    def loss(self, tokens: Tokens) -> Tensor:
         config = self.config
         ratio = (tokens.logprobs - tokens.sampled_logprobs).exp()
         clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)

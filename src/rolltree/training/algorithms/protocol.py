@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
+from torch import Tensor
 
 from rolltree.episodes.record import Episode, Session
 from rolltree.errors import RunError
 from rolltree.rollout.scores import Groups
 from rolltree.training.config import TrainConfig
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -35,11 +33,11 @@ class Targets:
 class Tokens:
     """Some trained tokens. Each tensor is (tokens,), with NaN where a value is missing."""
 
-    logprobs: "Tensor"
-    entropy: "Tensor"
-    sampled_logprobs: "Tensor"
-    reference_logprobs: "Tensor"
-    advantage: "Tensor"
+    logprobs: Tensor
+    entropy: Tensor
+    sampled_logprobs: Tensor
+    reference_logprobs: Tensor
+    advantage: Tensor
 
 
 class Scorer(Protocol):
@@ -53,7 +51,7 @@ class Algorithm(Protocol):
 
     def targets(self, groups: Groups, scorer: Scorer) -> Targets: ...
 
-    def loss(self, tokens: Tokens) -> "Tensor":
+    def loss(self, tokens: Tokens) -> Tensor:
         """Each token's loss, before its weight."""
 
 

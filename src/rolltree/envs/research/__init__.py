@@ -1,0 +1,1 @@
+"""Search, read, and answer."""
