@@ -122,7 +122,7 @@ def tokens(data, robots):
         print(
             f"{robot} | {theirs:.1f}, {rms(rounding):.4f}, {peak:.3f} | {residual:.1f} | "
             f"{count:.1f} | {savings[-1]:.1%} | {peaks[above - 1 : above + 1].max() / peak:.2f}x | "
-            f"{entries[above]:,.0f}",
+            f"{entries[above - 1 : above + 1].max():,.0f}",
             flush=True,
         )
     print(f"on average {np.mean(savings):.1%} fewer")

@@ -31,9 +31,9 @@ def round_trip(tokenizer: ChunkTokenizer, chunks: Floats) -> RoundTrip:
     for index, chunk in enumerate(chunks):
         try:
             encoded[index] = tokenizer.encode(chunk)[0]
-        except ActionRangeError:
+        except ActionRangeError as error:
             if not encoded and index == len(chunks) - 1:
-                raise
+                raise ActionRangeError(f"every measured chunk was refused: {error}") from error
     kept, rows = chunks[list(encoded)], list(encoded.values())
     options: dict[str, Any] = {}
     if isinstance(tokenizer, FASTActionProcessor | ResidualFASTActionProcessor):

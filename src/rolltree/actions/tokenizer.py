@@ -29,8 +29,9 @@ from rolltree.actions.errors import ActionDecodeError, ActionRangeError, Incompl
 from rolltree.actions.grammar import FIRST_PHRASE, LARGEST_NUMBER, PATCH, Grammar, Reading
 from rolltree.actions.mixture import Mixture
 from rolltree.actions.normalization import Normalization, apply, invert
-from rolltree.actions.sample import draw_sample
+from rolltree.actions.sample import Sample, draw_sample
 from rolltree.actions.search import Search
+from rolltree.actions.threads import one_blas_thread
 from rolltree.errors import InputError
 
 _VOCAB_SIZES = (32, 4096)
@@ -92,12 +93,19 @@ class ActionTokenizer:
         if basis not in ("learned", "dct"):
             raise InputError(f"basis must be learned or dct, not {basis!r}")
         sample = draw_sample(chunks, normalize)
+        with one_blas_thread():
+            return cls._fit(sample, vocab_size, target_rmse, max_error, learn=basis == "learned")
+
+    @classmethod
+    def _fit(
+        cls, sample: Sample, vocab_size: int, target_rmse: float, cap: float | None, *, learn: bool
+    ) -> Self:
         data = sample.one_horizon()
         probe = data[:_CALIBRATION_CHUNKS]
 
         plain_step, plain_peak = plain_rounding(data[:2000], target_rmse)
-        max_error = max_error or max(1.5 * plain_peak, 4 * target_rmse)
-        axes = fit_basis(data, min(plain_step, max_error), learn=basis == "learned")
+        max_error = cap or max(1.5 * plain_peak, 4 * target_rmse)
+        axes = fit_basis(data, min(plain_step, max_error), learn=learn)
         step, ceiling = estimate_steps(probe, axes, target_rmse, max_error)
         coefficients = axes.analyse(data) / step
         if np.abs(coefficients).max() > LARGEST_NUMBER:

@@ -159,7 +159,7 @@ def test_named_fields_are_joined_in_the_order_given(tmp_path):
 
 def test_files_are_matched_by_their_joints_names(tmp_path):
     (tmp_path / "1.csv").write_text("x,y\n1,2\n")
-    (tmp_path / "2.csv").write_text("y,x\n4,3\n")
+    (tmp_path / "2.csv").write_text("y,x,remark\n4,3,checked\n")
     assert episodes(tmp_path) == [[[1, 2]], [[3, 4]]]
     (tmp_path / "3.csv").write_text("x,z\n5,6\n")
     with pytest.raises(InputError, match=r'3\.csv.*"x", "z"'):

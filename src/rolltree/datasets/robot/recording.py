@@ -53,7 +53,8 @@ def as_floats(place: str, values: Any) -> Floats:
         array = np.asarray(values)
         if array.dtype.kind not in "fiubOU":
             raise ValueError(f"found {array.dtype}")
-        return array.astype(np.float64)
+        # Text goes through Python, whose complaint quotes the value plainly.
+        return array.astype(object if array.dtype.kind == "U" else array.dtype).astype(np.float64)
     except (ValueError, TypeError, OverflowError) as error:
         cause = "its rows differ in length" if "inhomogeneous" in str(error) else error
         raise InputError(f"{place}: not an array of numbers: {cause}.") from error

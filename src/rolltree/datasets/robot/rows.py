@@ -38,11 +38,21 @@ def _default_columns(table: Table) -> list[str]:
     if chosen := default_fields(names) or [n for n in names if fold(n).startswith("action")]:
         return chosen
     other = (_FRAME, _TIME, _NOT_A_JOINT)
-    return [
-        name
-        for name in names
-        if name != episode_field(names) and not any(kind.fullmatch(fold(name)) for kind in other)
-    ]
+    rest = [name for name in names if not any(kind.fullmatch(fold(name)) for kind in other)]
+    return [name for name in rest if name != episode_field(names) and not _is_prose(table, name)]
+
+
+def _is_prose(table: Table, name: str) -> bool:
+    """Whether a column has words and not one number. A joint with gaps is an error instead."""
+    found = False
+    for row in table:
+        if not is_blank(row[name]):
+            try:
+                _values(row[name], comma=True)
+                return False
+            except (ValueError, TypeError, OverflowError):
+                found = found or re.search(r"[^\W\d]{3}", str(row[name])) is not None
+    return found
 
 
 def from_rows(table: Table, wanted: Sequence[str]) -> list[Trajectory]:
