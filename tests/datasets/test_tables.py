@@ -6,10 +6,10 @@ import pickle
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rolltree.datasets import open_table, read_text
+from rolltree.datasets import delimited, open_table, read_text, regular_csv
 from rolltree.errors import InputError
 
 ROWS = [
@@ -91,7 +91,9 @@ def test_what_the_csv_module_writes_comes_back(save, rows, delimiter, named):
 
 
 values = st.recursive(
-    st.none() | st.integers() | st.text(), lambda inner: st.lists(inner), max_leaves=4
+    st.none() | st.integers() | st.text('a"\\\n\u2028é😀'),
+    lambda inner: st.lists(inner),
+    max_leaves=4,
 )
 
 
@@ -103,6 +105,37 @@ def test_what_the_json_module_writes_comes_back(save, rows, lines):
     assert set(table.columns) == {key for row in rows for key in row} - {"z"}
     assert list(table) == [{key: row.get(key) for key in table.columns} for row in rows]
     assert all(table.column(key) == [row.get(key) for row in rows] for key in table.columns)
+
+
+raw_cells = st.sampled_from(["a", "é b", "", '""', '"a,\n""b"', '" "', "\xa0", " a", 'a"', "a,"])
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(raw_cells, raw_cells).map(",".join) | st.just(""), max_size=3))
+def test_the_quick_csv_scan_agrees_with_the_csv_module(save, lines):
+    path = save("a.csv", "\n".join(["x,y", "1,2", "3,4", *lines]))
+
+    def read():
+        try:
+            table = open_table(path, columns=["x", "y"])
+        except InputError as error:
+            return str(error)
+        return list(table), list(map(table.column, "xy")), list(map(table.where, range(len(table))))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(regular_csv, "_BLOCK_BYTES", 24)
+        quick = read()
+        patch.setattr(delimited, "find_rows", lambda *_: None)
+        assert quick == read()
+
+
+def test_a_long_file_keeps_its_rows_in_step(save):
+    rows = [{"n": str(n), **({"late": "x"} if n > 9000 else {})} for n in range(12_000)]
+    text = "\n".join(json.dumps(row) + "\n" * (row["n"] == "7000") for row in rows)
+    table = open_table(save("a.jsonl", text), columns=["n", "late"])
+    assert table.column("late") == [row.get("late") for row in rows]
+    assert open_table(save("a.jsonl", text)).column("n") == [row["n"] for row in rows]
+    assert (table[-1], table.where(11_999)[-10:]) == (rows[-1], "line 12001")
 
 
 def test_a_tsv_without_quoting_keeps_its_quotes(save):

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from rolltree.datasets.records import Indices, Records
+from rolltree.datasets.regular_csv import find_rows, read_columns
 from rolltree.datasets.spool import Spool
 from rolltree.datasets.table import Row, fold, quoted
 from rolltree.errors import InputError
@@ -59,6 +60,12 @@ def read_delimited(spool: Spool, offsets: Indices, keep: set[str], expected: set
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     sample = spool.read(0, int(offsets[:_SAMPLE_LINES][-1])).decode()
     layout = _layout(sample, expected, spool.name)
+    start = int(offsets[layout.header_lines])
+    if rows := find_rows(spool, start, layout.delimiter, len(layout.header), layout.cells):
+        names = [name for name in layout.header if fold(name) in keep]
+        if (kept := read_columns(spool, start, layout.delimiter, layout.header, names)) is not None:
+            lines = np.searchsorted(offsets, rows[0], side="right")
+            return Records(spool.name, layout.header, spool, *rows, lines, layout, kept)
     try:
         return _scan(spool, offsets, layout, keep)
     except _QuoteError as error:

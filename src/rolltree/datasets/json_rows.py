@@ -1,9 +1,11 @@
 """JSON Lines, and JSON in its usual layouts."""
 
+import io
+import itertools
 import json
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,9 @@ _GAP = re.compile(r"[\s,]*")
 _WRAPPERS = {"data", "rows", "records", "items", "examples", "tasks", "questions", "trajectories"}
 _BOM = b"\xef\xbb\xbf"
 
+# A row's start, its end and its value; and the same for several rows.
 _Found = Iterator[tuple[int, int, Any]]
+_Batches = Iterator[tuple[Sequence[int], Sequence[int], Sequence[Any]]]
 
 
 def read_json(spool: Spool, offsets: Indices, keep: set[str], one_a_line: bool) -> Storage:
@@ -30,33 +34,33 @@ def read_json(spool: Spool, offsets: Indices, keep: set[str], one_a_line: bool) 
     spread = head.startswith(b"[") or first_line == b"{"
     if not one_a_line and b"\n" in head and not first_line.endswith(b"}"):
         spread = True
-    found = _values(spool, offsets) if spread else _lines(spool)
+    batches = _batched(_values(spool, offsets)) if spread else _lines(spool, offsets)
     starts, ends = array("q"), array("q")
     columns: dict[str, None] = {}
     kept: dict[str, list[Any]] = {}
-    known = columns.keys()
-    for start, end, row in found:
-        if type(row) is not dict:
+    for row_starts, row_ends, rows in batches:
+        if set(map(type, rows)) != {dict}:
+            wrong = next(index for index, row in enumerate(rows) if type(row) is not dict)
             raise InputError(
-                f"{spool.name}, line {_line(offsets, start)}: a row must be a JSON object, "
-                f'such as {{"question": "..."}}; found {quoted([row])}.'
+                f"{spool.name}, line {_line(offsets, row_starts[wrong])}: a row must be a JSON "
+                f'object, such as {{"question": "..."}}; found {quoted([rows[wrong]])}.'
             )
-        if not row.keys() <= known:
-            for name in row:
-                if name not in columns and fold(name) in keep:
-                    kept[name] = [None] * len(starts)
-                columns[name] = None
-            if len(columns) > MAX_COLUMNS:
-                raise InputError(
-                    f"{spool.name}, line {_line(offsets, start)}: over {MAX_COLUMNS:,} different "
-                    "keys by here. Rows should share their keys."
-                )
+        familiar = set().union(*rows) <= columns.keys()
+        for name in () if familiar else itertools.chain.from_iterable(rows):
+            if name not in columns and fold(name) in keep:
+                kept[name] = [None] * len(starts)
+            columns[name] = None
+        if len(columns) > MAX_COLUMNS:
+            raise InputError(
+                f"{spool.name}, line {_line(offsets, row_starts[-1])}: over {MAX_COLUMNS:,} "
+                "different keys by here. Rows should share their keys."
+            )
         for name, values in kept.items():
-            values.append(row.get(name))
-        starts.append(start)
-        ends.append(end)
+            values += map(dict.get, rows, itertools.repeat(name))
+        starts.fromlist(list(row_starts))
+        ends.fromlist(list(row_ends))
     if len(starts) == 1 and not one_a_line and not head.startswith(b"["):
-        inner = _unwrap(row, spool.name)
+        inner = _unwrap(rows[0], spool.name)
         if inner is not None:
             return InMemory(inner, spool.name)
     first, last = np.array(starts, np.int64), np.array(ends, np.int64)
@@ -68,17 +72,33 @@ def _parse(record: bytes) -> Row:
     return from_json(record)
 
 
-def _lines(spool: Spool) -> _Found:
-    end = 0
-    for number, line in enumerate(spool.file, 1):
-        start, end = end, end + len(line)
+def _batched(found: _Found) -> _Batches:
+    while batch := list(itertools.islice(found, 64)):
+        starts, ends, rows = zip(*batch, strict=True)
+        yield starts, ends, rows
+
+
+def _lines(spool: Spool, offsets: Indices) -> _Batches:
+    first = 0
+    while first < len(offsets) - 1:
+        last = int(np.searchsorted(offsets, offsets[first] + 2**16))
+        edges = offsets[first : last + 1].tolist()
+        lines = io.BytesIO(spool.file.read(edges[-1] - edges[0])).readlines()
         try:
-            yield start, end, from_json(line)
+            rows = list(map(from_json, lines))
         except ValueError:
-            # Files that were joined keep their byte order marks.
-            record = line.removeprefix(_BOM)
-            if record.decode().strip():
-                yield end - len(record), end, _checked(record.rstrip(), spool.name, number)
+            yield from _batched(_one_by_one(lines, edges[1:], spool.name, first + 1))
+        else:
+            yield edges[:-1], edges[1:], rows
+        first = last
+
+
+def _one_by_one(lines: list[bytes], ends: list[int], name: str, first_line: int) -> _Found:
+    for number, (line, end) in enumerate(zip(lines, ends, strict=True), first_line):
+        # Files that were joined keep their byte order marks.
+        record = line.removeprefix(_BOM)
+        if record.decode().strip():
+            yield end - len(record), end, _checked(record.rstrip(), name, number)
 
 
 def _values(spool: Spool, offsets: Indices) -> _Found:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -22,13 +23,14 @@ def values_of(column: Any) -> list[Any]:
     """An Arrow column as a list. Equal strings share one object, since labels repeat."""
     if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
         return column.to_pylist()
-    values: list[Any] = []
-    for chunk in column.chunks:
-        encoded = chunk.dictionary_encode(null_encoding="encode")
-        values += map(
-            encoded.dictionary.to_pylist().__getitem__, encoded.indices.to_numpy().tolist()
-        )
-    return values
+    encoded = column.cast(pa.large_string()).dictionary_encode(null_encoding="encode")
+    if not encoded.num_chunks:
+        return []
+    # The chunks share one dictionary.
+    texts = np.array(encoded.chunks[-1].dictionary.to_pylist(), object)
+    # Not to_numpy, which imports pandas.
+    codes = np.concatenate([np.from_dlpack(chunk.indices) for chunk in encoded.chunks])
+    return texts[codes].tolist()
 
 
 class Parquet:

@@ -9,6 +9,7 @@ from typing import Any
 from rolltree.datasets.delimited import read_delimited
 from rolltree.datasets.in_memory import InMemory
 from rolltree.datasets.json_rows import read_json
+from rolltree.datasets.parquet import Parquet
 from rolltree.datasets.records import spool_lines
 from rolltree.datasets.table import Storage, Table, fold
 from rolltree.datasets.text import opened
@@ -64,8 +65,6 @@ def _open_file(path: Path, keep: set[str], expected: set[str]) -> Storage:
     with opened(path) as file:
         magic = file.read(5)
     if suffix in (".parquet", ".pq") or magic == b"PAR1\x15":
-        from rolltree.datasets.parquet import Parquet
-
         return Parquet(path)
     spool, offsets = spool_lines(path)
     head = spool.read(0, min(spool.size, 4096))

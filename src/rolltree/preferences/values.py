@@ -1,8 +1,10 @@
 """Whole columns of labels, flags and numbers, as people write them."""
 
+import itertools
 import math
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -102,14 +104,14 @@ class Column:
         return np.fromiter(map(read, distinct), np.float64, len(distinct))[codes]
 
     def _distinct(self) -> tuple[list[Any], Ints]:
+        index: dict[Any, int] = defaultdict(itertools.count().__next__)
         try:
-            distinct = list(dict.fromkeys(self.values))
+            codes = np.fromiter(map(index.__getitem__, self.values), np.int64, len(self.values))
         except TypeError:
             nested = [value.__hash__ is None for value in self.values]
             self.refuse(np.array(nested), "It must be a single value.")
             raise
-        index = dict(zip(distinct, range(len(distinct)), strict=True))
-        return distinct, np.fromiter(map(index.get, self.values), np.int64, len(self.values))
+        return list(index), codes
 
 
 def label_key(value: Any) -> str:
@@ -119,12 +121,13 @@ def label_key(value: Any) -> str:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return " ".join(unicodedata.normalize("NFC", value).split())
     if is_blank(value):
         return ""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    return _text(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
 
 
 def _missing(value: Any) -> bool:
