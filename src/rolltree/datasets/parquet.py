@@ -30,7 +30,7 @@ def values_of(column: Any) -> list[Any]:
     texts = np.array(encoded.chunks[-1].dictionary.to_pylist(), object)
     # Not to_numpy, which imports pandas.
     codes = np.concatenate([np.from_dlpack(chunk.indices) for chunk in encoded.chunks])
-    return texts[codes].tolist()
+    return texts[codes.astype(np.intp)].tolist()
 
 
 class Parquet:
