@@ -1,3 +1,4 @@
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -12,4 +13,22 @@ def shared_data():
     folder = Path(__file__).parents[2] / "shared" / "data"
     if not folder.is_dir():
         pytest.skip("the public data sets are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """From the name of an architecture to the folder of a tiny random model."""
+    import tiny
+    import torch
+
+    # Threads gain nothing on tiny models, and spin badly when the machine is busy.
+    torch.set_num_threads(1)
+
+    @cache
+    def folder(name="llama"):
+        path = tmp_path_factory.mktemp(name)
+        tiny.save_model(name, path)
+        return path
+
     return folder

@@ -4,13 +4,11 @@ Fitting makes thousands of small products. Beside any other busy process, thread
 each other at every one of them make it several times slower than one thread is.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
+
+from threadpoolctl import threadpool_limits
 
 
 def one_blas_thread() -> AbstractContextManager[Any]:
-    try:
-        from threadpoolctl import threadpool_limits
-    except ImportError:
-        return nullcontext()
     return threadpool_limits(1, user_api="blas")

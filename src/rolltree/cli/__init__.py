@@ -4,9 +4,7 @@ import sys
 
 import typer
 
-from rolltree.cli import actions
-from rolltree.cli import runs
-from rolltree.cli import pairs, reward
+from rolltree.cli import actions, pairs, reward, runs
 from rolltree.errors import RolltreeError
 
 app = typer.Typer(

@@ -18,7 +18,7 @@ class Node:
 
 
 class PrefixIndex:
-    """Gives each distinct prefix a slot, for as long as some episode's context passes through it."""
+    """Gives each distinct prefix a slot, for as long as an episode's context holds it."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity

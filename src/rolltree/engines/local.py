@@ -12,7 +12,8 @@ from rolltree.engines.protocol import Request
 from rolltree.engines.runners import RowRunner, TreeRunner
 from rolltree.engines.turn import Turn, draw
 from rolltree.episodes.record import Span
-from rolltree.models.packed import PackedLinears
+from rolltree.models.overrides import Forwards, overriding
+from rolltree.models.packed import packed_forwards
 from rolltree.models.policy import Policy
 
 # A pass costs much the same for one turn as for many, so quick tools are worth a short wait.
@@ -31,7 +32,7 @@ class LocalEngine:
         cache_bytes = int(cache_mb * 2**20)
         self.runner = TreeRunner(policy, cache_bytes) if policy.on_tree else RowRunner(policy)
         self.seconds: Counter[str] = Counter()
-        self._packed: PackedLinears | None = None
+        self._packed: Forwards | None = None
         self._episodes: set[str] = set()
         self._turns: dict[Turn, asyncio.Future[None]] = {}
         self._arrived: dict[Turn, asyncio.Future[None]] = {}
@@ -97,8 +98,8 @@ class LocalEngine:
     @torch.inference_mode()
     def _step(self) -> None:
         started, before = time.perf_counter(), self.runner.computed_tokens
-        self._packed = self._packed or PackedLinears(self._policy)
-        with self._packed.installed():
+        self._packed = self._packed or packed_forwards(self._policy)
+        with overriding(self._packed):
             ready, states = self.runner.step(list(self._turns))
             draw(self._policy, ready, states)
         for turn in ready:

@@ -16,6 +16,9 @@ from typing import Any
 
 from rolltree.errors import InputError, describe, did_you_mean
 
+# Episodes start in threads, and none may see a module that another is still running.
+_importing = threading.RLock()
+
 
 def load_object(spec: str) -> Any:
     """What `file.py:name` or `module:name` names."""
@@ -25,7 +28,8 @@ def load_object(spec: str) -> Any:
     if place.endswith(".py") and not Path(place).expanduser().is_file():
         raise InputError(f"{place}: no such file.")
     try:
-        module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
+        with _importing:
+            module = (_import_file if place.endswith(".py") else importlib.import_module)(place)
     except (Exception, SystemExit) as error:
         raise InputError(f"{place}: cannot be imported: {locate(error)}") from error
     if not hasattr(module, name):

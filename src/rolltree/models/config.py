@@ -20,11 +20,11 @@ class ModelConfig(Section):
     """Run the Python code that comes with the model."""
     chat_template: str | None = None
     """A Jinja file to use in place of the model's template."""
-    template_options: dict[str, Any] = {}
+    template_options: dict[str, Any] = Field({})
     """Variables for the template, such as `enable_thinking`."""
     tool_format: Literal["auto", "builtin"] = "auto"
     """`auto` is the template's own format where it has one."""
-    image_options: dict[str, Any] = {}
+    image_options: dict[str, Any] = Field({})
     """Settings of the image processor, such as `do_image_splitting`."""
     train_vision: bool = False
     """Train the vision tower too."""

@@ -148,7 +148,7 @@ def _load_processor(source: str, architecture: Any, config: ModelConfig) -> Any:
     stills = type(full.__name__, (full,), {"get_attributes": classmethod(lambda _: parts)})
     processor = stills.from_pretrained(source, trust_remote_code=config.trust_remote_code)
     known = processor.image_processor.to_dict()
-    for name, value in config.image_options.items():
+    for name in config.image_options:
         if not hasattr(processor.image_processor, name):
             raise InputError(f"model.image_options: no option {name}.{did_you_mean(name, known)}")
     processor.image_processor = type(processor.image_processor).from_dict(

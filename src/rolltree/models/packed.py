@@ -4,58 +4,48 @@ Decoding multiplies a few rows by every weight. A plain product spends most of t
 rearranging the weight, again for each token.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rolltree.models.lora import plain_adapter
+from rolltree.models.overrides import Forwards
 from rolltree.models.policy import Policy
 
 # The packed weights are a second copy of the model.
 _MAX_PARAMETERS = 2_000_000_000
 
 
-class PackedLinears:
-    def __init__(self, policy: Policy) -> None:
-        self._forwards: dict[torch.nn.Module, Callable[[Tensor], Tensor]] = {}
-        model = policy.model
-        if (
-            policy.device.type == "cpu"
-            and model.dtype == torch.float32
-            and torch.backends.mkldnn.is_available()
-            and model.num_parameters() <= _MAX_PARAMETERS
-        ):
-            self._pack(policy.decoder)
-            self._pack(policy.head)
+@torch.no_grad()
+def packed_forwards(policy: Policy) -> Forwards:
+    """Forward functions for the weights as they are now; none where packing would not pay."""
+    if not (
+        policy.device.type == "cpu"
+        and policy.model.dtype == torch.float32
+        and torch.backends.mkldnn.is_available()
+        and policy.model.num_parameters() <= _MAX_PARAMETERS
+    ):
+        return {}
+    return {
+        layer: partial(_product, torch.ops.mkldnn._reorder_linear_weight(weight, 16), bias)
+        for root in (policy.decoder, policy.head)
+        for layer, weight, bias in _merged_linears(root)
+    }
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        for module, forward in self._forwards.items():
-            vars(module)["forward"] = forward
-        try:
-            yield
-        finally:
-            for module in self._forwards:
-                del vars(module)["forward"]
 
-    @torch.no_grad()
-    def _pack(self, module: Any) -> None:
-        base = getattr(module, "base_layer", module)
-        if type(base) is not torch.nn.Linear:
-            for child in module.children():
-                self._pack(child)
-            return
-        weight = base.weight
-        if base is not module:
-            if not hasattr(module, "lora_A") or module.lora_variant:
-                return
-            for name in module.active_adapters:
-                if module.lora_B[name].bias is not None:
-                    return
-                down, up = module.lora_A[name].weight, module.lora_B[name].weight
-                weight = torch.addmm(weight, up, down, alpha=module.scaling[name])
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-        product, bias = torch.ops.mkldnn._linear_pointwise.default, base.bias
-        self._forwards[module] = lambda x: product(x, packed, bias, "none", [], "")
+def _merged_linears(module: Any) -> Iterator[tuple[torch.nn.Module, Tensor, Tensor | None]]:
+    if adapter := plain_adapter(module):
+        base = module.base_layer
+        yield module, base.weight.addmm(adapter.up, adapter.down, alpha=adapter.scale), base.bias
+    elif type(module) is torch.nn.Linear:
+        yield module, module.weight, module.bias
+    elif not hasattr(module, "base_layer"):
+        for child in module.children():
+            yield from _merged_linears(child)
+
+
+def _product(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")

@@ -58,5 +58,5 @@ class EvalConfig(Section):
     """0 is greedy."""
     samples: int = Field(1, ge=1, le=4096)
     """Episodes for each task: the k of pass@k."""
-    baselines: list[Literal["random", "scripted"]] = []
+    baselines: list[Literal["random", "scripted"]] = Field([])
     """Policies that `train` evaluates beside the model."""

@@ -1,7 +1,6 @@
 """Log-probabilities of the trained tokens of sessions, in micro-batches of whole subtrees."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,6 +13,8 @@ from transformers import GradientCheckpointingLayer
 from rolltree.episodes.record import Session
 from rolltree.errors import InputError, RunError
 from rolltree.models.distribution import Choice, choices_of, log_distributions
+from rolltree.models.lora import fused_forwards
+from rolltree.models.overrides import Forwards, overriding
 from rolltree.models.policy import Policy
 from rolltree.models.tree import Ints, Row, distinct_tokens, split_by_budget
 
@@ -62,9 +63,11 @@ class Batch:
         policy = self._policy
         most = _CHUNK_LOGITS.get(policy.device.type, _ACCELERATOR_CHUNK_LOGITS)
         size = max(128, most // policy.head.weight.shape[0])
+        fused = fused_forwards(policy.decoder)
         for tree in self._trees if policy.on_tree else [[i] for i in range(len(self._rows))]:
             rows = [self._rows[i] for i in tree]
-            with _checkpointing(policy, len(rows[0]) > self._budget and torch.is_grad_enabled()):
+            too_long = len(rows[0]) > self._budget and torch.is_grad_enabled()
+            with overriding(fused), overriding(_checkpointed(policy) if too_long else {}):
                 states, index = policy.states(rows, [self._places[i] for i in tree])
             leaf = states.detach().requires_grad_(states.requires_grad)
             indices = np.concatenate([np.arange(*self._starts[i : i + 2]) for i in tree])
@@ -72,7 +75,9 @@ class Batch:
                 part = slice(start, start + size)
                 yield from self._read_out(leaf, index[part], indices[part])
             if leaf.grad is not None:
-                states.backward(leaf.grad)
+                # Checkpointed layers run again here, and have to do just what they did before.
+                with overriding(fused):
+                    states.backward(leaf.grad)
         if policy.vision:
             policy.vision.backward()
 
@@ -96,14 +101,7 @@ class Batch:
             yield Chunk(indices[members], logprobs, -(every.exp() * every.clamp(min=-1e4)).sum(-1))
 
 
-@contextmanager
-def _checkpointing(policy: Policy, on: bool) -> Iterator[None]:
+def _checkpointed(policy: Policy) -> Forwards:
     """transformers' own switch works only in training mode, which would turn dropout on."""
-    layers = [m for m in policy.decoder.modules() if isinstance(m, GradientCheckpointingLayer)]
-    for layer in layers if on else ():
-        vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
-    try:
-        yield
-    finally:
-        for layer in layers if on else ():
-            del vars(layer)["forward"]
+    layers = (m for m in policy.decoder.modules() if isinstance(m, GradientCheckpointingLayer))
+    return {layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers}

@@ -47,10 +47,11 @@ class DispatchMini:
     async def reset(self, seed: int, task: Task | None = None) -> DispatchObservation:
         draw = random.Random(seed).randint
         # At worst 6 ticks until the order is ready, 1 to take it, 4 to drive, 1 to hand it over.
+        to_store, onward = draw(1, 3), draw(3, 4)
         travel = {
-            frozenset(("hub", "store")): draw(1, 3),
-            frozenset(("hub", "customer")): draw(2, 4),
-            frozenset(("store", "customer")): draw(2, 4),
+            frozenset(("hub", "store")): to_store,
+            frozenset(("store", "customer")): onward,
+            frozenset(("hub", "customer")): to_store + onward,
         }
         self._courier = Courier("courier", "hub")
         self._order = Order("order", "store", "customer", ready_at=draw(1, 6))

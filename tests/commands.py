@@ -1,0 +1,46 @@
+"""The command line, run in this process or in one of its own."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+
+from rolltree.cli import main
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+def run(capsys, *arguments):
+    capsys.readouterr()
+    with (
+        mock.patch("sys.argv", ["rolltree", *map(str, arguments)]),
+        pytest.raises(SystemExit) as end,
+    ):
+        main()
+    return Outcome(end.value.code, *capsys.readouterr())
+
+
+def start(*arguments):
+    command = [sys.executable, "-m", "rolltree", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def sets(settings):
+    return [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

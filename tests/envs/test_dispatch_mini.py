@@ -1,0 +1,102 @@
+import asyncio
+import copy
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from playing import Says, play, stage
+
+from rolltree.envs import ToolCall
+from rolltree.envs.dispatch.mini import DispatchMini
+from rolltree.rollout.actors import RandomActor
+from rolltree.rollout.loop import collect
+from rolltree.rollout.schedule import evaluation_jobs
+
+NAMES = [tool["name"] for tool in DispatchMini.tools]
+
+
+def now(coroutine):
+    """The environment never waits, so it needs no event loop."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return done.value
+
+
+def walk(seed, names=None):
+    """All observations along the named actions and then waiting, or along the script."""
+    env = DispatchMini()
+    seen = [now(env.reset(seed))]
+    actions = None if names is None else itertools.chain(names, itertools.repeat("wait"))
+    while not seen[-1].done:
+        seen.append(now(env.step(ToolCall(next(actions)) if actions else now(env.expert()))))
+    return seen
+
+
+def total(observations):
+    return sum(observation.reward for observation in observations)
+
+
+def test_the_script_wins_every_scenario():
+    assert all(walk(seed)[-1].verifier_status == "delivered" for seed in range(2000))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_legal_play_beats_the_script(seed):
+    def best(env, observation):
+        def after(action):
+            twin = copy.deepcopy(env)
+            following = now(twin.step(action))
+            return following.reward + best(twin, following)
+
+        return max(map(after, observation.legal_actions), default=0)
+
+    env = DispatchMini()
+    assert best(env, now(env.reset(seed))) == pytest.approx(total(walk(seed)))
+
+
+def test_no_fixed_list_is_as_good_as_the_script():
+    script = sum(total(walk(seed)) for seed in range(100)) / 100
+    for tries, filler in itertools.product(range(7), ("wait", "pickup")):
+        plan = ["go_pickup", *[filler] * tries, "pickup", "go_dropoff", "dropoff"]
+        assert sum(total(walk(seed, plan)) for seed in range(100)) / 100 < script - 0.1
+
+
+@given(st.integers(0, 10_000), st.lists(st.sampled_from(NAMES), max_size=12))
+def test_labels_agree_with_values_and_failure_never_pays(seed, names):
+    seen = walk(seed, names)
+    for count, observation in enumerate(seen, 1):
+        legal = [action.name for action in observation.legal_actions]
+        assert legal == list(itertools.compress(NAMES, observation.action_mask))
+        assert observation.state["total_reward"] == pytest.approx(total(seen[:count]))
+        assert "ready_at" not in repr(observation)
+    assert sum(o.reward_breakdown.get("progress", 0) for o in seen) < 0.31
+    assert seen[-1].terminated != seen[-1].truncated
+    assert seen[-1].success or total(seen) < -0.75
+
+
+def test_the_preparation_time_does_not_show_before_it_is_over():
+    def looks(ready_at):
+        env = DispatchMini()
+        now(env.reset(0))
+        env._order.ready_at = ready_at
+        return [now(env.step(ToolCall("wait"))) for _ in range(4)]
+
+    assert looks(4)[:3] == looks(6)[:3]
+    assert looks(4)[3] != looks(6)[3]
+
+
+@pytest.mark.parametrize(
+    ("turn", "limits"),
+    [("I give up.", {}), ("wait", {"max_turns": 2}), ("fly {}", {"max_turns": 3})],
+)
+def test_stopping_early_costs_as_much_as_timing_out(turn, limits):
+    episode = play(stage(DispatchMini, **limits), Says(turn))
+    assert episode.reward == pytest.approx(total(walk(0, [])))
+
+
+def test_chance_rarely_delivers():
+    jobs = evaluation_jobs(None, 0, 100, 1)
+    groups = asyncio.run(collect(stage(DispatchMini), RandomActor(), jobs))
+    assert 0 < sum(group[0].success for group in groups) <= 40

@@ -1,0 +1,40 @@
+import re
+import shlex
+from pathlib import Path
+
+import commands
+import config_reference
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def test_the_config_reference_is_current():
+    assert config_reference.PAGE.read_text(encoding="utf-8") == config_reference.render()
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+        text = (page.parent / name if name else page).read_text(encoding="utf-8")
+        headings = re.findall(r"^#+ (.*)", text.lower().replace("`", ""), re.MULTILINE)
+        assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings]
+
+
+def test_the_example_environment_and_condenser_run(tmp_path, monkeypatch, capsys, model_folder):
+    monkeypatch.chdir(tmp_path)
+    Path("guess.py").write_text(blocks("environments.md", "python")[0])
+    Path("notes.py").write_text(blocks("long-episodes.md", "python")[0])
+    small = {"model.name": model_folder(), "train.steps": 1, "eval.episodes": 8}
+    small |= {"context.condenser": "notes.py:last_words", "context.max_tokens": 300}
+    for line in blocks("environments.md", "sh")[0].splitlines():
+        done = commands.run(capsys, *shlex.split(line)[1:], *commands.sets(small))
+        assert (done.code, "warning" in done.err) == (0, False)
+        assert "mean sessions" in done.out

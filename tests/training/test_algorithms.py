@@ -1,0 +1,166 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from tiny import episode, prompt, sampled
+
+from rolltree.episodes import Origin, Span
+from rolltree.errors import InputError, RunError
+from rolltree.training.algorithms.advantages import advantages
+from rolltree.training.algorithms.dpo import Dpo
+from rolltree.training.algorithms.grpo import Grpo
+from rolltree.training.algorithms.sft import Sft
+from rolltree.training.config import TrainConfig
+from rolltree.training.trainer import Trainer
+from rolltree.training.watch import Watch
+
+ROW = [prompt(20, 21), sampled(30, 31)]
+
+
+def targets(*groups, **settings):
+    return Grpo(TrainConfig(**settings)).targets(groups, None).rows
+
+
+def trainer_of(policy, algorithm=Grpo, **settings):
+    config = TrainConfig(**settings)
+    return Trainer(policy, algorithm(config), config)
+
+
+@pytest.fixture
+def policy(model_folder):
+    return tiny.load(model_folder())
+
+
+def test_failed_episodes_are_left_out_of_the_baseline():
+    rows = targets([episode(r, ROW) for r in (1, None, 0, None)], scale_rewards=False)
+    assert [row.advantage for row in rows] == [0.5, -0.5]
+
+
+def test_equal_rewards_have_advantages_of_exactly_zero():
+    assert not advantages([np.float32(0.7)] * 7).any()
+    assert not advantages([0.1 + 0.2, 0.3]).any()
+    assert advantages([0, 1]) == pytest.approx([-(0.5**0.5), 0.5**0.5], abs=1e-5)
+
+
+def test_an_episode_counts_once_in_the_baseline():
+    rows = targets([episode(1, ROW, ROW, ROW), episode(0, ROW)], scale_rewards=False)
+    assert [row.advantage for row in rows] == [0.5, 0.5, 0.5, -0.5]
+
+
+@pytest.mark.parametrize(("mean", "weight"), [("token", 1 / 8), ("episode", 1 / 12)])
+def test_splitting_an_episode_into_sessions_changes_no_tokens_weight(mean, weight):
+    whole = episode(1, [prompt(20), sampled(1, 2, 3, 4, 5, 6)])
+    split = episode(1, [prompt(20), sampled(1)], [prompt(21), sampled(2, 3, 4, 5, 6)])
+    for first in (whole, split):
+        *own, _ = targets([first, episode(0, ROW)], loss_mean=mean, scale_rewards=False)
+        assert {(row.advantage, row.weight) for row in own} == {(0.5, weight)}
+
+
+def test_an_option_trains_the_last_session_only():
+    rows = targets(
+        [episode(1, ROW, [prompt(20), sampled(9)]), episode(0, ROW)], last_session_only=True
+    )
+    assert [row.session.token_ids[-1] for row in rows] == [9, 31]
+
+
+def test_seven_rows_of_four_episodes_are_one_update(policy):
+    group = [
+        episode(i, *[[prompt(20, 21 + j), sampled(30 + i)] for j in range(n)])
+        for i, n in enumerate((3, 2, 1, 1))
+    ]
+    metrics = trainer_of(policy, micro_batch_tokens=2).update([group], 1e-3)
+    assert (metrics["trained_tokens"], policy.version) == (7, 1)
+
+
+@pytest.mark.parametrize("mean", ["token", "episode"])
+def test_the_whole_loss_against_its_formula_at_any_micro_batch_size(policy, mean):
+    settings = dict(loss_mean=mean, kl=0.3, entropy_bonus=0.05, clip_low=0.1, clip_high=0.3)
+    group = [
+        episode(reward, [prompt(20, 21), sampled(*range(30, 30 + size), logprob=-6.5)])
+        for reward, size in ((3, 1), (1, 2), (0, 30))
+    ]
+    trainers = [trainer_of(policy, micro_batch_tokens=n, **settings) for n in (1, 3, 100)]
+    with torch.no_grad():
+        references = [tiny.plain_logprobs(policy, e.sessions[0])[0] for e in group]
+        for weight in policy.trainable().values():
+            weight += 0.02 * torch.randn_like(weight)
+    rewards = torch.tensor([3.0, 1, 0])
+    losses = []
+    for e, advantage, reference in zip(
+        group, (rewards - rewards.mean()) / rewards.std(), references, strict=True
+    ):
+        logprobs, entropy = tiny.plain_logprobs(policy, e.sessions[0])
+        ratio, gap = (logprobs + 6.5).exp(), reference - logprobs
+        gain = torch.min(ratio * advantage, ratio.clamp(0.9, 1.3) * advantage)
+        losses.append(-gain + 0.3 * (gap.exp() - gap - 1) - 0.05 * entropy)
+    assert (ratio < 0.9).any()
+    loss = torch.cat(losses).mean() if mean == "token" else sum(x.mean() for x in losses) / 3
+    loss.backward()
+    expected = tiny.gradients(policy)
+    for trainer in trainers:
+        metrics = trainer.backward(trainer.algorithm.targets([group], trainer).rows)
+        assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
+        tiny.assert_same_gradients(tiny.gradients(policy), expected)
+
+
+def test_several_updates_a_batch(policy):
+    trainer_of(policy, updates_per_batch=3).update(
+        [[episode(1, ROW), episode(0, [prompt(20), sampled(9)])]], 1e-3
+    )
+    assert policy.version == 3
+
+
+def test_nothing_to_train_on_is_an_error_but_zero_advantage_is_not(policy):
+    forced = [prompt(20), Span(Origin.FORCED, (30, 31))]
+    with pytest.raises(RunError, match="no episode of this step has a token"):
+        trainer_of(policy).update([[episode(1, forced), episode(0, forced)]], 1e-3)
+    metrics = trainer_of(policy).update([[episode(1, ROW), episode(1, ROW)]], 1e-3)
+    assert (metrics["groups_without_variance"], metrics["grad_norm"], policy.version) == (1, 0, 0)
+    assert metrics["entropy"] > 0
+
+
+def test_demonstrations_are_for_sft_and_not_for_grpo(policy):
+    shown = episode(1, [prompt(20, 21), Span(Origin.DEMONSTRATED, (30, 31))])
+    assert shown.sessions[0].logprobs == [None] * 4
+    with pytest.raises(InputError, match="not sampled"):
+        targets([shown, replace(shown, reward=0)])
+    expected = -tiny.plain_logprobs(policy, shown.sessions[0])[0].mean().item()
+    metrics = trainer_of(policy, Sft).update([[shown]], 1e-3)
+    assert (metrics["loss"], metrics["logprob_gap"]) == (pytest.approx(expected, abs=1e-5), None)
+
+
+def test_dpo_over_sessions_starts_at_ln_2_and_follows_its_formula(policy):
+    pairs = [
+        [episode(1, ROW, [prompt(22), sampled(40)]), episode(0, [prompt(20, 21), sampled(30, 32)])],
+        [episode(1, [prompt(20), sampled(50, 51, 52)]), episode(0, ROW, ROW)],
+    ]
+
+    def margins():
+        totals = [
+            [sum(tiny.plain_logprobs(policy, s)[0].sum() for s in e.sessions) for e in p]
+            for p in pairs
+        ]
+        return torch.stack([chosen - rejected for chosen, rejected in totals])
+
+    trainer, reference = trainer_of(policy, Dpo, beta=0.5, micro_batch_tokens=3), margins().detach()
+    assert trainer.update(pairs, 1e-2)["loss"] == pytest.approx(math.log(2))
+    loss = -torch.nn.functional.logsigmoid(0.5 * (margins() - reference)).mean()
+    loss.backward()
+    expected = tiny.gradients(policy)
+    found = trainer.algorithm.targets(pairs, trainer)
+    trainer.backward(found.rows)
+    assert found.metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert loss < math.log(2) - 0.05
+    tiny.assert_same_gradients(tiny.gradients(policy), expected)
+
+
+@pytest.mark.parametrize(("success", "warnings"), [(0.0, 1), (1.0, 0)])
+def test_collapse_is_told_from_mastery(success, warnings, caplog):
+    watch = Watch()
+    flat = dict(loss=0, groups=2, groups_without_variance=2, entropy=0.001, logprob_gap=0)
+    for _ in range(12):
+        watch.check(flat | {"success_rate": success})
+    assert caplog.text.count("collapse") == warnings
