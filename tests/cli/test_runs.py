@@ -22,6 +22,7 @@ class Counter:
 
     def reset(self, **columns):
         self.count = 0
+        print("this must not spoil the JSON")
         return "Count up."
 
     def increment(self, step: int) -> int:
@@ -178,6 +179,12 @@ def test_three_steps_of_errors_stop_the_run(cli, tmp_path):
         (16, None)
     ] * 3
     assert {episode.reward for episode in EpisodeStore.of_run(tmp_path / "run")} == {None}
+
+
+def test_a_short_run_that_trained_on_nothing_fails(cli):
+    settings = SMALL | {"env.name": "envs.py:Broken", "rollout.max_new_tokens": 2}
+    done = cli("train", "dispatch-mini", **settings)
+    assert (done.code, "no step had an episode to train on" in done.err) == (1, True)
 
 
 def test_the_process_exits_although_a_grader_hangs(cli, model_folder):

@@ -57,10 +57,10 @@ def test_no_legal_play_beats_the_script(seed):
 
 
 def test_no_fixed_list_is_as_good_as_the_script():
-    script = sum(total(walk(seed)) for seed in range(100)) / 100
-    for tries, filler in itertools.product(range(7), ("wait", "pickup")):
-        plan = ["go_pickup", *[filler] * tries, "pickup", "go_dropoff", "dropoff"]
-        assert sum(total(walk(seed, plan)) for seed in range(100)) / 100 < script - 0.1
+    for early, late, tries in itertools.product(range(4), range(4), range(1, 5)):
+        plan = ["wait"] * early + ["go_pickup"] + ["wait"] * late + ["pickup"] * tries
+        endings = [walk(seed, [*plan, "go_dropoff", "dropoff"])[-1] for seed in range(200)]
+        assert sum(ending.success for ending in endings) / 200 < 0.93
 
 
 @given(st.integers(0, 10_000), st.lists(st.sampled_from(NAMES), max_size=12))
@@ -71,9 +71,9 @@ def test_labels_agree_with_values_and_failure_never_pays(seed, names):
         assert legal == list(itertools.compress(NAMES, observation.action_mask))
         assert observation.state["total_reward"] == pytest.approx(total(seen[:count]))
         assert "ready_at" not in repr(observation)
-    assert sum(o.reward_breakdown.get("progress", 0) for o in seen) < 0.31
+    assert sum(o.reward_breakdown.get("progress", 0) for o in seen) < 0.61
     assert seen[-1].terminated != seen[-1].truncated
-    assert seen[-1].success or total(seen) < -0.75
+    assert seen[-1].success or total(seen) < -0.45
 
 
 def test_the_preparation_time_does_not_show_before_it_is_over():
@@ -81,10 +81,11 @@ def test_the_preparation_time_does_not_show_before_it_is_over():
         env = DispatchMini()
         now(env.reset(0))
         env._order.ready_at = ready_at
-        return [now(env.step(ToolCall("wait"))) for _ in range(4)]
+        env._world.travel = dict.fromkeys(env._world.travel, 1)
+        return [now(env.step(ToolCall(name))) for name in ("go_pickup", "wait", "wait")]
 
-    assert looks(4)[:3] == looks(6)[:3]
-    assert looks(4)[3] != looks(6)[3]
+    assert looks(3)[:2] == looks(4)[:2]
+    assert looks(3)[2].summary_text != looks(4)[2].summary_text
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,13 @@ def test_jsonl_has_a_line_a_session(run, tmp_path):
     assert (second["session_index"], shown["logprobs"], failed["reward"]) == (1, [None, None], None)
 
 
+def test_trl_learns_the_forced_tokens_too(tmp_path):
+    row = [prompt(1), sampled(2), Span(Origin.FORCED, (3, 4))]
+    EpisodeStore(tmp_path / "run").append([episode(1, row)], 1)
+    export(tmp_path / "run", tmp_path / "sft.jsonl", format="trl-sft")
+    assert lines(tmp_path / "sft.jsonl")[0]["assistant_masks"] == [0, 1, 1, 1]
+
+
 def test_verls_batch_is_padded_with_the_reward_on_each_rows_last_token(run, tmp_path):
     assert export(run, tmp_path / "batch.parquet", format="verl", prompt_length=4) == 3
     long, short, shown = pq.read_table(tmp_path / "batch.parquet").to_pylist()

@@ -106,6 +106,41 @@ def test_sigterm_saves_and_a_second_writer_is_refused(config, tmp_path):
     assert json.loads((checkpoint / "state.json").read_text())["step"] == len(untimed(run))
 
 
+def test_a_deterministic_run_does_not_depend_on_how_long_tools_take(config, tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import asyncio, random\n"
+        "from rolltree.envs.dispatch.mini import DispatchMini\n"
+        "class Slow(DispatchMini):\n"
+        "    async def step(self, action):\n"
+        "        await self.close()\n"
+        "        return await super().step(action)\n"
+        "    async def close(self):\n"
+        "        await asyncio.sleep(random.SystemRandom().random() / 25)\n"
+    )
+    settings = dict(env__name=f"{tmp_path}/slow.py:Slow", rollout__max_concurrent=10)
+    for name in "ab":
+        train(config("dispatch-mini", **settings, deterministic=True), tmp_path / name)
+    assert list(EpisodeStore.of_run(tmp_path / "a")) == list(EpisodeStore.of_run(tmp_path / "b"))
+
+
+def test_a_row_that_stops_the_run_loses_no_step(config, tmp_path):
+    rows = [{"prompt": "1" * (500 if i == 0 else 5), "answer": "a"} for i in range(8)]
+    settings = dict(env__data=str(write_lines(tmp_path / "tasks.jsonl", rows)), train__steps=8)
+    settings |= dict(context__max_tokens=100, rollout__max_new_tokens=2, rollout__groups_per_step=1)
+    with pytest.raises(InputError, match="line 1: the prompt has"):
+        train(config("qa", **settings), tmp_path / "run")
+    done = lines(tmp_path / "run" / "metrics.jsonl")
+    train(config("qa", **settings, rollout__long_prompts="skip"), tmp_path / "run", resume=True)
+    metrics = lines(tmp_path / "run" / "metrics.jsonl")
+    assert (metrics[: len(done)], sum(line["skipped"] for line in metrics)) == (done, 8)
+
+
+def test_an_evaluation_is_not_resumed_as_a_run(config, tmp_path):
+    evaluate(config("dispatch-mini"), tmp_path / "eval", episodes=1, policy="random")
+    with pytest.raises(InputError, match="holds an evaluation"):
+        train(config("dispatch-mini"), tmp_path / "eval", resume=True)
+
+
 def test_held_out_tasks_are_never_trained_on(config, tmp_path):
     rows = [{"prompt": f"q{i}", "answer": i} for i in range(20)]
     data = str(write_lines(tmp_path / "tasks.jsonl", rows))

@@ -111,13 +111,40 @@ def test_a_late_reply_is_never_applied():
     assert len(steps) == 3
 
 
-def test_an_async_step_that_blocks_does_not_spoil_later_episodes():
+def test_an_async_step_that_blocks_costs_only_its_own_episode():
+    blocked = []
+
     class Blocking(Adding):
         async def step(self, action):
-            time.sleep(4)
+            if not blocked:
+                blocked.append(self)
+                time.sleep(5)
+            return await super().step(action)
 
-    assert play(stage(Blocking, tool_seconds=0.2), Says("x")).finish_reason == "tool_timeout"
-    assert play(stage(Adding, tool_seconds=0.5), Says("x")).finish_reason == "terminated"
+    group = play_group(stage(Blocking, tool_seconds=0.5), Says("x"), 4)
+    assert sorted(e.finish_reason for e in group) == ["terminated"] * 3 + ["tool_timeout"]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [Observation(legal_actions=[1]), Observation("", 1.0), "text", asyncio.CancelledError()],
+)
+def test_a_mistaken_environment_fails_its_episode(reply):
+    class Mistaken(Adding):
+        async def step(self, action):
+            if isinstance(reply, BaseException):
+                raise reply
+            return reply
+
+    assert play(stage(Mistaken), Says("x")).error.startswith("step: ")
+
+
+def test_a_wrong_schema_is_refused_by_name():
+    class Mistaken(Adding):
+        tools = ({"name": "add", "parameters": {"properties": {"n": {"type": "int"}}}},)
+
+    with pytest.raises(InputError, match="tool add: its parameters are no JSON schema"):
+        play(stage(Mistaken), Says("x"))
 
 
 @pytest.mark.parametrize("mark", [None, math.nan, math.inf, "1", ZeroDivisionError("no")])
@@ -150,9 +177,18 @@ def test_a_cut_prompt_keeps_its_end_and_leaves_the_response_its_own_limit():
     episode = play(on, actor, tasks=LONG)
     prompt, response = episode.sessions[0].spans
     whole = on.chat.tokenizer.apply_chat_template(LONG[0].messages, add_generation_prompt=True)
-    assert list(prompt.tokens) == actor.contexts["g-0"][0] == whole["input_ids"][-128:]
+    assert list(prompt.tokens) == actor.contexts["g-0"][0]
+    assert list(prompt.tokens) == whole["input_ids"][:3] + whole["input_ids"][-125:]
     assert episode.counts["prompt_tokens_cut"] == len(whole["input_ids"]) - 128
     assert len(response.tokens) == 401
+
+
+def test_a_cut_spares_the_system_prompt_and_leaves_room_for_tools():
+    on = stage(Adding, window=520, max_new_tokens=20, long_prompts="cut")
+    episode = play(on, Says('add {"n": 1}', "done"), tasks=LONG)
+    text = on.chat.codec.decode(episode.sessions[0].token_ids)
+    assert text.startswith("<|im_start|>system\nBe exact.\n\nTools:")
+    assert (episode.reward, episode.counts["prompt_tokens_cut"] > 0) == (1, True)
 
 
 def test_a_long_prompt_is_refused_or_skipped():
@@ -166,7 +202,7 @@ def test_a_long_prompt_is_refused_or_skipped():
 
 def test_an_image_is_never_cut(model_folder):
     chat = tiny.load(model_folder("idefics3")).chat
-    content = [{"type": "text", "text": "1" * 50}, {"type": "image"}]
+    content = [{"type": "image"}, {"type": "text", "text": "1" * 50}]
     row = {"prompt": [{"role": "user", "content": content}], "image": tiny.picture(0).png}
     tasks = load_tasks([row | {"answer": "x"}])
 

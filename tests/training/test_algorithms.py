@@ -160,7 +160,9 @@ def test_dpo_over_sessions_starts_at_ln_2_and_follows_its_formula(policy):
 @pytest.mark.parametrize(("success", "warnings"), [(0.0, 1), (1.0, 0)])
 def test_collapse_is_told_from_mastery(success, warnings, caplog):
     watch = Watch()
-    flat = dict(loss=0, groups=2, groups_without_variance=2, entropy=0.001, logprob_gap=0)
+    flat = dict(
+        loss=0, skipped=0, groups=2, groups_without_variance=2, entropy=0.001, logprob_gap=0
+    )
     for _ in range(12):
         watch.check(flat | {"success_rate": success})
     assert caplog.text.count("collapse") == warnings

@@ -60,16 +60,6 @@ class Transcript:
         session = replace(said, spans=(*said.spans, *spans), messages=messages)
         return replace(self, session=session, text=text)
 
-    def without_first(self, count: int) -> Self | None:
-        """Cut tokens from the start. None if the cut would take any part of an image."""
-        if not count:
-            return self
-        first, *rest = self.session.spans
-        if first.image or count >= len(first.tokens) + bool(rest):
-            return None
-        kept = [replace(first, tokens=first.tokens[count:])] if first.tokens[count:] else []
-        return replace(self, session=replace(self.session, spans=(*kept, *rest)))
-
 
 def _spans(
     chat: Chat, text: str, messages: Sequence[Message], origin: Origin, after: str

@@ -2,9 +2,10 @@
 
 import logging
 import re
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import rich.progress
@@ -100,7 +101,8 @@ def live_progress(preview: int = 0, preview_chars: int = 0) -> Iterator[Progress
     logger.setLevel(logging.INFO)
     logger.addHandler(display)
     try:
-        with display.bar:
+        # What an environment prints must not end up among the results.
+        with display.bar, redirect_stdout(sys.stderr):
             yield display
     finally:
         logger.removeHandler(display)

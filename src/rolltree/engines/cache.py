@@ -1,5 +1,6 @@
 """Keys and values, one entry for each distinct prefix of the episodes under way."""
 
+import heapq
 from collections.abc import Sequence
 
 import torch
@@ -24,6 +25,7 @@ class PrefixIndex:
         self.capacity = capacity
         self.root = Node(None, 0, -1)
         self.slots_made = 0
+        # A heap, so that slots, and with them the order of sums, do not depend on who ended first.
         self._free: list[int] = []
         self._tips: dict[str, Node] = {}
 
@@ -47,7 +49,7 @@ class PrefixIndex:
             if not self._free:
                 self._free.append(self.slots_made)
                 self.slots_made += 1
-            slots.append(self._free.pop())
+            slots.append(heapq.heappop(self._free))
             node.children[key] = Node(node, key, slots[-1])
             node = node.children[key]
         return node, slots
@@ -63,7 +65,7 @@ class PrefixIndex:
         node.holders -= 1
         while node.parent and not node.children and not node.holders:
             del node.parent.children[node.key]
-            self._free.append(node.slot)
+            heapq.heappush(self._free, node.slot)
             node = node.parent
 
     def make_room(self, slots: int, keep: set[str]) -> bool:

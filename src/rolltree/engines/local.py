@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -14,7 +14,7 @@ from rolltree.engines.turn import Turn, draw
 from rolltree.episodes.record import Span
 from rolltree.models.overrides import Forwards, overriding
 from rolltree.models.packed import packed_forwards
-from rolltree.models.policy import Policy
+from rolltree.models.policy import Policy, within_memory
 
 # A pass costs much the same for one turn as for many, so quick tools are worth a short wait.
 _PATIENCE_SECONDS = 0.03
@@ -27,11 +27,12 @@ class LocalEngine:
     With `lockstep`, a pass waits for every episode, so that batches do not depend on timing.
     """
 
-    def __init__(self, policy: Policy, *, cache_mb: float = 2048, lockstep: bool = False) -> None:
+    def __init__(
+        self, policy: Policy, *, cache_mb: float | None = None, lockstep: bool = False
+    ) -> None:
         self._policy, self._lockstep = policy, lockstep
-        cache_bytes = int(cache_mb * 2**20)
-        self.runner = TreeRunner(policy, cache_bytes) if policy.on_tree else RowRunner(policy)
-        self.seconds: Counter[str] = Counter()
+        self.runner = TreeRunner(policy, cache_mb) if policy.on_tree else RowRunner(policy)
+        self.seconds: defaultdict[str, float] = defaultdict(float)
         self._packed: Forwards | None = None
         self._episodes: set[str] = set()
         self._turns: dict[Turn, asyncio.Future[None]] = {}
@@ -99,7 +100,7 @@ class LocalEngine:
     def _step(self) -> None:
         started, before = time.perf_counter(), self.runner.computed_tokens
         self._packed = self._packed or packed_forwards(self._policy)
-        with overriding(self._packed):
+        with overriding(self._packed), within_memory("rollout.cache_mb"):
             ready, states = self.runner.step(list(self._turns))
             draw(self._policy, ready, states)
         for turn in ready:

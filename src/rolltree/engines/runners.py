@@ -17,6 +17,7 @@ from rolltree.models.policy import Policy
 from rolltree.models.tree import Branch, Ints, Row
 
 _PASS_TOKENS = 1024
+_DEFAULT_CACHE_MB = 2048
 
 
 @dataclass
@@ -26,10 +27,12 @@ class _Progress:
 
 
 class TreeRunner:
-    def __init__(self, policy: Policy, cache_bytes: int) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, cache_mb: float | None) -> None:
+        self._policy, self._limited = policy, cache_mb is not None
         self.pool = KeyValuePool()
-        self.index = PrefixIndex(cache_bytes // self._bytes_a_token())
+        self.index = PrefixIndex(
+            int((cache_mb or _DEFAULT_CACHE_MB) * 2**20) // self._bytes_a_token()
+        )
         self.computed_tokens = 0
         self._running: dict[Turn, _Progress] = {}
 
@@ -72,6 +75,8 @@ class TreeRunner:
 
     def _admit(self, turn: Turn) -> bool:
         """Start a turn only if all the turns under way can then finish within the memory limit."""
+        if not self._limited:
+            self.index.capacity = max(self.index.capacity, turn.limit)
         if turn.limit > self.index.capacity:
             raise RunError(
                 f"a turn of up to {turn.limit} tokens does not fit the cache of "

@@ -14,9 +14,9 @@ class EnvConfig(Section):
     """A file of tasks. Without one, the environment makes each task from a seed."""
     eval_data: str | None = None
     """A file of tasks to evaluate on. Without one, `train` holds some of `data` out."""
-    held_out: float = Field(0.2, gt=0, lt=1)
+    held_out: float = Field(default=0.2, gt=0, lt=1)
     """The largest share of `data` that `train` holds out."""
-    columns: dict[str, str] = Field({})
+    columns: dict[str, str] = Field(default={})
     """The names of the `prompt`, `answer` and `images` columns, where they are unusual."""
     reward: str | dict[str, float] | None = None
     """A built-in grader, `file.py:function`, or a table of these with their weights."""

@@ -14,10 +14,12 @@ from rolltree.chat.replies import Action, ToolCall, ToolSchema
 from rolltree.datasets import Task, load_image
 from rolltree.envs.protocol import Observation
 from rolltree.envs.registry import EnvFactory
-from rolltree.envs.tools import tool_schema
+from rolltree.envs.tools import tool_schemas
 from rolltree.envs.usercode import call, locate
 from rolltree.episodes.image import Image
 from rolltree.errors import InputError
+
+_GRACE_SECONDS = 2
 
 
 class EnvironmentFailed(Exception):
@@ -41,7 +43,7 @@ class HostedEnvironment:
             return _checked(await call(self._env.reset, seed, task))
 
         observation = await self.within_limit("reset", start)
-        self.tools = tuple(map(tool_schema, getattr(self._env, "tools", ())))
+        self.tools = tool_schemas(getattr(self._env, "tools", None))
         self.system_prompt = getattr(self._env, "system_prompt", None)
         return observation
 
@@ -62,30 +64,39 @@ class HostedEnvironment:
     async def expert(self) -> Action:
         if not hasattr(self._env, "expert"):
             raise InputError("the environment has no scripted policy: it has no expert method.")
-        return await self.within_limit("expert", self._env.expert)
+
+        async def ask() -> Action:
+            return _action(await call(self._env.expert))
+
+        return await self.within_limit("expert", ask)
 
     async def close(self) -> None:
         if hasattr(self._env, "close"):
             await self.within_limit("close", self._env.close)
 
     async def within_limit(self, name: str, function: Callable[[], Any]) -> Any:
+        late = f"{name} took more than {self._seconds:g} s"
+        # Whoever takes this first runs the call, so that it cannot be applied twice.
+        claim = threading.Lock()
+
         async def limited() -> Any:
+            if not claim.acquire(blocking=False):
+                return None
             try:
                 async with asyncio.timeout(self._seconds) as limit:
                     return await call(function)
-            except (Exception, SystemExit) as error:
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
                 if limit.expired():
-                    raise late from error
+                    raise EnvironmentTimedOut(late) from error
                 if name == "reset" and isinstance(error, InputError):
                     raise
                 raise EnvironmentFailed(f"{name}: {locate(error)}") from error
 
-        late = EnvironmentTimedOut(f"{name} took more than {self._seconds:g} s")
         loop = _shared_loop()
         outcome = asyncio.run_coroutine_threadsafe(limited(), loop)
         waiting = asyncio.wrap_future(outcome)
         try:
-            await asyncio.wait([waiting], timeout=2 * self._seconds + 1)
+            await asyncio.wait([waiting], timeout=self._seconds + _GRACE_SECONDS)
             if outcome.done():
                 return await waiting
         finally:
@@ -93,7 +104,9 @@ class HostedEnvironment:
         # The limit itself did not fire, so some `async def` blocks the loop. Leave that loop.
         if loop is _shared_loop():
             _shared_loop.cache_clear()
-        raise late
+        if claim.acquire(blocking=False):
+            return await self.within_limit(name, function)
+        raise EnvironmentTimedOut(f"{late}, and an async def was blocking the event loop")
 
 
 @cache
@@ -107,12 +120,21 @@ def _shared_loop() -> asyncio.AbstractEventLoop:
 def _checked(observation: object) -> Observation:
     if not isinstance(observation, Observation):
         raise TypeError(f"expected an Observation, got {type(observation).__name__}")
+    legal = observation.legal_actions
     return replace(
         observation,
-        content=_content(observation.content),
+        legal_actions=None if legal is None else [_action(action) for action in legal],
+        info=dict(observation.info or {}),
+        content=_content("" if observation.content is None else observation.content),
         reward_breakdown=_rewards(observation.reward_breakdown),
         success=None if observation.success is None else bool(observation.success),
     )
+
+
+def _action(action: object) -> Action:
+    if not isinstance(action, ToolCall | str):
+        raise TypeError(f"an action is a ToolCall or text, not {action!r}")
+    return action
 
 
 def _rewards(parts: Mapping[str, Any]) -> dict[str, float]:

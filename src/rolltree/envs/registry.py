@@ -41,7 +41,7 @@ def environment_factory(config: EnvConfig) -> EnvFactory:
     graded_outside = config.reward is not None and "reward" not in _parameters(kind)
     if config.reward is not None and not graded_outside:
         options["reward"] = config.reward
-    make = partial(kind, **_checked(kind, options))
+    make: partial[Any] = partial(kind, **_checked(kind, options))
     if inspect.iscoroutinefunction(getattr(kind, "step", None)) and not hasattr(kind, "get_reward"):
         if graded_outside:
             raise InputError(f"env.reward: {name} has rewards of its own, and takes no other.")

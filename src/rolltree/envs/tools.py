@@ -1,7 +1,8 @@
 """Tool schemas from typed functions, and checking a call against them."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,13 +13,32 @@ from rolltree.chat.replies import ToolCall, ToolSchema
 from rolltree.errors import InputError, describe
 
 
-def tool_schema(tool: Callable[..., Any] | Mapping[str, Any]) -> ToolSchema:
-    if isinstance(tool, Mapping):
-        schema = tool if "function" in tool else {"type": "function", "function": dict(tool)}
-        if "name" not in schema["function"]:
-            raise InputError(f"a tool's schema has no name: {dict(tool)}")
-        return schema
-    return _function_schema(getattr(tool, "__func__", tool), inspect.ismethod(tool))
+def tool_schemas(tools: Any) -> tuple[ToolSchema, ...]:
+    if tools in (None, "", "[]"):
+        return ()
+    if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
+        raise InputError(f"tools must be a list of functions or schemas, not {tools!r:.80}.")
+    return tuple(map(tool_schema, tools))
+
+
+def tool_schema(tool: Any) -> ToolSchema:
+    if callable(tool):
+        return _function_schema(getattr(tool, "__func__", tool), inspect.ismethod(tool))
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InputError(f"a tool is a function, or a schema with a name, not {tool!r:.80}.")
+    if problem := _fault_in(json.dumps(function.get("parameters", {}), default=str)):
+        raise InputError(f"tool {function['name']}: its parameters are no JSON schema: {problem}")
+    return tool if "function" in tool else {"type": "function", "function": dict(function)}
+
+
+@lru_cache(maxsize=1024)
+def _fault_in(parameters: str) -> str | None:
+    try:
+        jsonschema.Draft202012Validator.check_schema(json.loads(parameters))
+    except jsonschema.SchemaError as error:
+        return error.message
+    return None
 
 
 def objection(call: ToolCall, tools: Sequence[ToolSchema]) -> str | None:
@@ -50,7 +70,7 @@ def _function_schema(function: Callable[..., Any], is_method: bool) -> ToolSchem
     return {"type": "function", "function": described}
 
 
-def _parameters_by_pydantic(function: Callable[..., Any]) -> dict[str, Any]:
+def _parameters_by_pydantic(function: Any) -> dict[str, Any]:
     try:
         schema = pydantic.TypeAdapter(function).json_schema()
     except (pydantic.PydanticUserError, NameError) as error:

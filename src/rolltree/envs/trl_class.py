@@ -43,7 +43,8 @@ class TrlClassEnvironment:
         if isinstance(action, str):
             return Observation(reward_breakdown=await self._settle(action), terminated=True)
         try:
-            return Observation(await call(getattr(self._instance, action.name), **action.arguments))
+            result = await call(getattr(self._instance, action.name), **action.arguments)
+            return Observation("None" if result is None else result)
         except Exception as error:
             return Observation(f"Error: {describe(error)}", info={"tool_error": True})
 

@@ -27,6 +27,8 @@ def load_object(spec: str) -> Any:
         raise InputError(f"{spec}: expected file.py:name or module:name.")
     if place.endswith(".py") and not Path(place).expanduser().is_file():
         raise InputError(f"{place}: no such file.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     try:
         with _importing:
             module = (_import_file if place.endswith(".py") else importlib.import_module)(place)

@@ -58,13 +58,18 @@ class Span:
             raise ValueError("sampled spans, and no others, say how they were sampled")
         if (self.origin is Origin.IMAGE) != (self.image is not None):
             raise ValueError("image spans, and no others, hold an image")
-        for values in (self.logprobs, self.sampling and self.sampling.allowed):
+        for values in (self.logprobs, self.sampling.allowed if self.sampling else None):
             if values is not None and len(values) != len(self.tokens):
                 raise ValueError(f"{len(values)} values for {len(self.tokens)} tokens")
 
     @property
     def trained(self) -> bool:
         return self.origin in (Origin.SAMPLED, Origin.DEMONSTRATED)
+
+    @property
+    def written(self) -> bool:
+        """Part of the policy's turn, whether or not it had a choice."""
+        return self.trained or self.origin is Origin.FORCED
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,8 @@ class Session:
     messages: tuple[Message, ...] = ()
     memory: str | None = None
     """What a condenser carried over from the sessions before."""
+    is_summary: bool = False
+    """In this session the policy wrote that memory, and saw no tools."""
 
     def __len__(self) -> int:
         return sum(len(span.tokens) for span in self.spans)

@@ -34,7 +34,14 @@ _SPAN = pa.struct(
         "image": pa.struct({"digest": pa.string(), "source": pa.string()}),
     }
 )
-_SESSION = pa.struct({"spans": pa.list_(_SPAN), "messages": pa.string(), "memory": pa.string()})
+_SESSION = pa.struct(
+    {
+        "spans": pa.list_(_SPAN),
+        "messages": pa.string(),
+        "memory": pa.string(),
+        "is_summary": pa.bool_(),
+    }
+)
 
 # Free-form values are JSON text: as structs, Parquet would merge the parameters of different
 # tools, and fill each one's gaps with nulls.
@@ -75,6 +82,7 @@ def to_row(episode: Episode, step: int) -> dict[str, Any]:
                 "spans": [_span_to_row(span) for span in session.spans],
                 "messages": _to_json(session.messages),
                 "memory": session.memory,
+                "is_summary": session.is_summary,
             }
             for session in episode.sessions
         ],
@@ -94,6 +102,7 @@ def from_row(row: dict[str, Any], read_image: ReadImage) -> Episode:
             tuple(_span_from_row(span, read_image) for span in session["spans"]),
             _with_images(json.loads(session["messages"]), read_image),
             session["memory"],
+            session["is_summary"],
         )
         for session in row["sessions"]
     )

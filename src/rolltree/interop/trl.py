@@ -20,14 +20,16 @@ def sft_rows(episodes: Iterable[Episode], store: EpisodeStore) -> Iterator[dict[
         for session in episode.sessions:
             row = {"messages": _messages(episode, session), **_extras(episode, session, store)}
             if not with_images:
-                row |= {"input_ids": session.token_ids, "assistant_masks": session.loss_mask}
+                # TRL knows of no restriction, so it has to learn the forced tokens too.
+                mask = [int(span.written) for span in session.spans for _ in span.tokens]
+                row |= {"input_ids": session.token_ids, "assistant_masks": mask}
             yield row
 
 
 def dpo_rows(store: EpisodeStore, left_out: Counter[str]) -> Iterator[dict[str, Any]]:
     from rolltree.preferences import QualityPreferenceSampler
 
-    pairs = QualityPreferenceSampler(store.folder.parent)
+    pairs = QualityPreferenceSampler(store.folder)
     for start in range(0, len(pairs), _PAIRS_AT_ONCE):
         part = pairs[start : start + _PAIRS_AT_ONCE]
         rows = chain.from_iterable((p["chosen_traj_idx"], p["rejected_traj_idx"]) for p in part)
@@ -54,14 +56,14 @@ def _first_difference(one: Sequence[Message], other: Sequence[Message]) -> int:
 def _messages(episode: Episode, session: Session) -> list[Message]:
     """In the built-in format tools are spelled out, or the model's template would drop them."""
     messages: Sequence[Message] = session.messages
-    if episode.builtin_tools:
+    if episode.builtin_tools and not session.is_summary:
         messages = spell_out_tools(messages, episode.tools)
     return without_pixels(messages)
 
 
 def _extras(episode: Episode, session: Session, store: EpisodeStore) -> dict[str, Any]:
     extras: dict[str, Any] = {}
-    if episode.tools and not episode.builtin_tools:
+    if episode.tools and not episode.builtin_tools and not session.is_summary:
         extras["tools"] = json.dumps(episode.tools)
     if store.has_images:
         paths = (store.image_path(image.digest) for image in images_in(session.messages))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,9 +13,11 @@ import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rolltree.episodes.record import Episode, Origin, Session, without_pixels
+from rolltree.episodes.record import Episode, Session, without_pixels
 from rolltree.errors import InputError, describe
 from rolltree.training.algorithms.advantages import advantages
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _VERSION_KEY = b"rolltree.verl.version"
@@ -29,12 +32,12 @@ _OTHERS = {
     "uid": pa.string(),
     "rollout_index": pa.int64(),
     "session_id": pa.int64(),
+    "restricted": pa.bool_(),
     "memory_state": pa.string(),
     "messages": pa.string(),
     "images": pa.list_(pa.binary()),
 }
 _SCHEMA = pa.schema(_TENSORS | _OTHERS, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
-_WRITTEN = (Origin.SAMPLED, Origin.FORCED, Origin.DEMONSTRATED)
 
 
 def write(
@@ -53,6 +56,11 @@ def write(
                 f"episode {sessions[needed.index(longest)][0].episode_id} has a {name} of "
                 f"{longest} tokens, and --{name}-length is {given}. Nothing is cut: raise it."
             )
+    if restricted := sum(session.restricted for _, session in sessions):
+        log.warning(
+            f"{restricted:,} rows were sampled under a restriction that verl does not apply, so "
+            "its log-probabilities will differ from their rollout_log_probs."
+        )
     groups = defaultdict(list)
     for episode in episodes:
         groups[episode.group_id].append(episode)
@@ -85,7 +93,7 @@ def to_dataproto(path: str | Path) -> Any:
 
 
 def _prompt_size(session: Session) -> int:
-    first = next(i for i, span in enumerate(session.spans) if span.origin in _WRITTEN)
+    first = next(i for i, span in enumerate(session.spans) if span.written)
     return sum(len(span.tokens) for span in session.spans[:first])
 
 
@@ -114,6 +122,7 @@ def _rows(group: Sequence[Episode], left: int, right: int) -> Iterator[dict[str,
                 "uid": episode.group_id,
                 "rollout_index": index,
                 "session_id": session_id,
+                "restricted": session.restricted,
                 "memory_state": session.memory,
                 "messages": json.dumps(without_pixels(session.messages)),
                 "images": [span.image.png for span in session.spans if span.image],

@@ -8,9 +8,9 @@ from rolltree.settings import Section
 class ModelConfig(Section):
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A hub id or a folder: a whole model, or a LoRA adapter such as a run's `model/`."""
-    lora_rank: int = Field(8, ge=0, le=4096)
-    """The rank of LoRA on every linear layer. 0 trains all weights."""
-    lora_alpha: float | None = Field(None, gt=0)
+    lora_rank: int = Field(default=8, ge=0, le=4096)
+    """The rank of LoRA on every linear layer. 0 trains all weights. An adapter keeps its own."""
+    lora_alpha: float | None = Field(default=None, gt=0)
     """LoRA's scale times its rank. Twice the rank by default."""
     device: str = "auto"
     """`auto` takes CUDA, then MPS, then the CPU."""
@@ -20,11 +20,11 @@ class ModelConfig(Section):
     """Run the Python code that comes with the model."""
     chat_template: str | None = None
     """A Jinja file to use in place of the model's template."""
-    template_options: dict[str, Any] = Field({})
+    template_options: dict[str, Any] = Field(default={})
     """Variables for the template, such as `enable_thinking`."""
     tool_format: Literal["auto", "builtin"] = "auto"
     """`auto` is the template's own format where it has one."""
-    image_options: dict[str, Any] = Field({})
+    image_options: dict[str, Any] = Field(default={})
     """Settings of the image processor, such as `do_image_splitting`."""
     train_vision: bool = False
     """Train the vision tower too."""

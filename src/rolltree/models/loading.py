@@ -83,8 +83,8 @@ def load_policy(config: ModelConfig, *, seed: int = 0, training: bool = True) ->
         policy.decoder.requires_grad_(True)
         policy.head.requires_grad_(True)
     probe.choose_path(policy)
-    if chat.images:
-        probe.check_images(policy)
+    if policy.vision:
+        policy.vision.refusal = probe.obstacle_to_images(policy)
     return policy
 
 
@@ -109,6 +109,8 @@ def _choose_hardware(config: ModelConfig) -> tuple[torch.device, torch.dtype]:
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = describe(error).split(". ")[0]
         raise InputError(f"model.device: cannot use {name}: {cause}") from error
+    if config.dtype == "bfloat16" and not config.lora_rank:
+        log.warning("Training all weights in bfloat16 rounds small updates away.")
     if config.dtype != "auto":
         return device, getattr(torch, config.dtype)
     # Most CPUs emulate bfloat16 at a tenth of the speed, and on all weights it rounds updates away.
@@ -142,14 +144,15 @@ def _sees(architecture: Any) -> bool:
 
 
 def _load_processor(source: str, architecture: Any, config: ModelConfig) -> Any:
-    full = processing_auto.PROCESSOR_MAPPING[type(architecture)]
+    full: Any = processing_auto.PROCESSOR_MAPPING[type(architecture)]
     # Video processors need torchvision, and we show no videos.
     parts = [part for part in full.get_attributes() if part != "video_processor"]
-    stills = type(full.__name__, (full,), {"get_attributes": classmethod(lambda _: parts)})
+    stills: Any = type(full.__name__, (full,), {"get_attributes": classmethod(lambda _: parts)})
     processor = stills.from_pretrained(source, trust_remote_code=config.trust_remote_code)
     known = processor.image_processor.to_dict()
     for name in config.image_options:
-        if not hasattr(processor.image_processor, name):
+        # The vqa recipe turns splitting off, which a processor that never splits does anyway.
+        if not hasattr(processor.image_processor, name) and name != "do_image_splitting":
             raise InputError(f"model.image_options: no option {name}.{did_you_mean(name, known)}")
     processor.image_processor = type(processor.image_processor).from_dict(
         known | config.image_options
@@ -180,7 +183,9 @@ def _load_adapter(model: Any, config: ModelConfig, training: bool) -> Any:
     if not transformers.utils.has_file(config.name, "adapter_model.safetensors"):
         raise InputError("it has no adapter_model.safetensors, and pickled weights are not read.")
     network = PeftModel.from_pretrained(model, config.name, is_trainable=training)
-    return network if training and config.lora_rank else network.merge_and_unload()
+    # Merged into bfloat16 weights, much of a small update would be rounded away.
+    merge = not config.lora_rank if training else model.dtype == torch.float32
+    return network.merge_and_unload() if merge else network
 
 
 def _add_lora(model: Any, config: ModelConfig, seed: int) -> Any:

@@ -62,7 +62,7 @@ class _LoraLinear(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         weight, down, up, rows, narrow = ctx.saved_tensors
         gradient = gradient.reshape(len(rows), -1)
         # BLAS is several times as quick on these thin products with the rank as the first axis.

@@ -12,7 +12,7 @@ from transformers import Cache
 
 from rolltree.chat.template import Chat
 from rolltree.episodes.record import Span
-from rolltree.errors import InputError
+from rolltree.errors import InputError, RunError
 from rolltree.models import attention
 from rolltree.models.attention import TreeAttention
 from rolltree.models.tree import Ints, Row, Tree
@@ -35,7 +35,7 @@ class Policy:
         self.decoder = self.model.get_decoder()
         self.head = self.model.get_output_embeddings()
         self.device: torch.device = self.model.device
-        self.vision = chat.images and Vision(self.model, chat.images, train_vision)
+        self.vision = Vision(self.model, chat.images, train_vision) if chat.images else None
         self.version = 0
         self.on_tree = False
         self._plain_attention = self.config._attn_implementation
@@ -70,7 +70,9 @@ class Policy:
 
     def row(self, spans: Iterable[Span]) -> Row:
         axes = self.vision.axes if self.vision else 1
-        pieces, text, start = [], [], 0
+        pieces: list[Row] = []
+        text: list[int] = []
+        start = 0
         for span in spans:
             if span.image is None:
                 text += span.tokens
@@ -153,6 +155,17 @@ class Policy:
             if isinstance(token := getattr(self.model.config, name, None), int):
                 barred.add(token)
         return self.tensor(sorted(token for token in barred if token < width)).long()
+
+
+@contextmanager
+def within_memory(key: str) -> Iterator[None]:
+    """`key` is the setting that bounds the memory of what runs inside."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "out of memory" not in str(error) and "allocate memory" not in str(error):
+            raise
+        raise RunError(f"the device is out of memory. Set a lower {key}.") from error
 
 
 def longest_context(config: Any) -> int | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rolltree.chat.transcript import Transcript
 from rolltree.episodes.image import Image
-from rolltree.errors import InputError, describe
+from rolltree.errors import describe
 from rolltree.models.attention import TreeAttention
 from rolltree.models.policy import Policy
 from rolltree.models.tree import Branch, Row
@@ -36,20 +36,20 @@ def choose_path(policy: Policy) -> None:
 
 
 @torch.no_grad()
-def check_images(policy: Policy) -> None:
-    """Refuse a model that does more with an image than to put its features among the tokens."""
+def obstacle_to_images(policy: Policy) -> str | None:
+    """Finds a model that does more with an image than to put its features among the tokens."""
     assert policy.chat.images is not None
     noise = np.random.default_rng(0).integers(0, 256, (56, 84, 3), dtype=np.uint8)
     image = Image.from_rgb(PIL.Image.fromarray(noise))
     content = [{"type": "image", "image": image}, {"type": "text", "text": "What is it?"}]
-    transcript = Transcript.start(policy.chat, [{"role": "user", "content": content}])
-    inputs = policy.chat.images.processor(
-        text=[transcript.text],
-        images=[image.pixels()],
-        add_special_tokens=False,
-        return_tensors="pt",
-    ).to(policy.device)
     try:
+        transcript = Transcript.start(policy.chat, [{"role": "user", "content": content}])
+        inputs = policy.chat.images.processor(
+            text=[transcript.text],
+            images=[image.pixels()],
+            add_special_tokens=False,
+            return_tensors="pt",
+        ).to(policy.device)
         with policy.row_by_row():
             expected = policy.model(**inputs, use_cache=False, logits_to_keep=1).logits[0, -1:]
         row = policy.row(transcript.session.spans)
@@ -58,10 +58,11 @@ def check_images(policy: Policy) -> None:
     except Exception as error:
         cause = describe(error)
     if cause:
-        raise InputError(
+        return (
             f"{type(policy.model).__name__}: rolltree cannot show images to this architecture "
             f"exactly ({cause}). Idefics3, SmolVLM and Qwen2.5-VL are known to work."
         )
+    return None
 
 
 def _obstacle(policy: Policy) -> str | None:

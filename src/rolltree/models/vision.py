@@ -27,6 +27,8 @@ class Vision:
         self._base = model.base_model
         self.axes = 3 if hasattr(self._base, "get_rope_index") else 1
         self.encoded = 0
+        self.refusal: str | None = None
+        """Why this model cannot be shown images. It can still be trained on text."""
         self._features: OrderedDict[Image, Tensor] = OrderedDict()
         self._graphs: dict[Image, Tensor] = {}
         self._rows: OrderedDict[Image, Row] = OrderedDict()
@@ -34,6 +36,8 @@ class Vision:
     def row(self, span: Span, start: int) -> Row:
         image = span.image
         assert image is not None
+        if self.refusal:
+            raise InputError(self.refusal)
         if image not in self._rows:
             self._rows[image] = self._lay_out(image)
             if len(self._rows) > 1024:

@@ -26,7 +26,7 @@ _CUTS_THE_TAIL = ("top_p", "top_k", "min_p")
 
 
 class Config(Section):
-    seed: int = pydantic.Field(0, ge=0, lt=2**63)
+    seed: int = pydantic.Field(default=0, ge=0, lt=2**63)
     """Decides the tasks, the samples and LoRA's first weights."""
     deterministic: bool = False
     """Make batches independent of timing, so that a run repeats bit for bit."""
@@ -57,8 +57,8 @@ def load_config(source: str | Path, overrides: Iterable[str] | Mapping[str, Any]
             settings["env"] = {}
         elif "env.data" not in changes:
             changes = tuned | changes
-        if changes.get("model.name") and not Path(changes["model.name"]).is_dir():
-            settings.get("model", {}).pop("image_options", None)
+        if "train.data" in changes:
+            settings.get("train", {}).pop("sft_steps", None)
     for key, value in list(_paths_in(settings)):
         _put(settings, key, _anchored(key, value, path.parent))
     for key, value in changes.items():
@@ -81,7 +81,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def known_keys() -> dict[str, pydantic.fields.FieldInfo]:
-    keys = {}
+    keys: dict[str, pydantic.fields.FieldInfo] = {}
     for name, field in Config.model_fields.items():
         if isinstance(field.default, Section):
             keys |= {f"{name}.{k}": f for k, f in type(field.default).model_fields.items()}
@@ -133,6 +133,7 @@ def _paths_in(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _anchored(key: str, value: Any, base: Path) -> Any:
     """A path made absolute, so that the run's config.toml works from anywhere."""
+    value = str(value) if isinstance(value, Path) else value
     if key == "env.reward" and isinstance(value, Mapping):
         return {_anchored(key, spec, base): weight for spec, weight in value.items()}
     if not isinstance(value, str) or not value or value.startswith("pattern:"):

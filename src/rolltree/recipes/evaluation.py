@@ -58,7 +58,7 @@ def evaluate(
         else:
             stage = build_stage(load_chat(config.model), model_limit(config.model))
             actor = BASELINES[policy]
-        folder.begin(config, {"env.data": tasks.fingerprint} if tasks else {})
+        folder.begin("eval", config, {"env.data": tasks.fingerprint} if tasks else {})
         if tasks:
             tasks[:episodes].check_in_background()
         progress.begin("Evaluating", episodes)

@@ -23,6 +23,9 @@ _MAY_CHANGE = (
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "train.micro_batch_tokens",
+    "context.max_tokens",
+    "rollout.long_prompts",
+    "rollout.max_prompt_tokens",
     "rollout.cache_mb",
     "rollout.max_concurrent",
     "rollout.tool_seconds",
@@ -55,7 +58,7 @@ class RunFolder:
         if not resume and existed and (self.path.is_file() or self._entries()):
             raise InputError(
                 f"{self.path} already exists, and is never overwritten. "
-                "Choose another --out, or go on with `train --resume`."
+                "Choose another --out, or give --resume to go on with a training run."
             )
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -72,10 +75,11 @@ class RunFolder:
                     self._empty(remove=not existed)
                 raise
 
-    def begin(self, config: Config, data: Mapping[str, str]) -> None:
+    def begin(self, command: str, config: Config, data: Mapping[str, str]) -> None:
         """`data` holds the fingerprints of what the run reads."""
         write_text(self.path / "config.toml", config.to_toml())
-        self.write_json("run.json", {"format_version": FORMAT_VERSION, "data": dict(data)})
+        run = {"format_version": FORMAT_VERSION, "command": command, "data": dict(data)}
+        self.write_json("run.json", run)
 
     def check_same(self, config: Config, data: Mapping[str, str]) -> None:
         try:
@@ -87,6 +91,8 @@ class RunFolder:
             raise InputError(f"{self.path}: cannot resume: {describe(error)}") from error
         if version > FORMAT_VERSION:
             raise InputError(f"{self.path}: a newer release wrote this run. Upgrade rolltree.")
+        if run.get("command") != "train":
+            raise InputError(f"{self.path} holds an evaluation, not a run to resume.")
         now = dict(flatten(config.model_dump()))
         for key in sorted((before | now).keys() - set(_MAY_CHANGE)):
             if before.get(key) != now.get(key):

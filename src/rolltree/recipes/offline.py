@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from rolltree.datasets.cells import json_in, to_images
 from rolltree.datasets.images import load_image
 from rolltree.datasets.prompts import to_messages
 from rolltree.datasets.sources import file_of
+from rolltree.envs.tools import tool_schemas
 from rolltree.episodes.record import Episode, Message
 from rolltree.episodes.store import EpisodeStore
 from rolltree.errors import InputError
@@ -20,6 +22,8 @@ from rolltree.rollout.demonstrations import demonstrate
 from rolltree.training.config import TrainConfig
 
 log = logging.getLogger(__name__)
+
+_JSON_LIST = re.compile(r'\s*\[\s*\{\s*"(role|content|type|name|function)"')
 
 
 @dataclass(frozen=True)
@@ -30,20 +34,25 @@ class Examples:
     fingerprint: str
     read: Callable[[Sequence[int], Chat], list[list[Episode]]]
 
-    def groups(self, indices: Sequence[int], chat: Chat, max_tokens: int) -> list[list[Episode]]:
-        groups = self.read(indices, chat)
-        for episode in (episode for group in groups for episode in group):
-            if episode.tokenizer != chat.codec.fingerprint:
+    def groups(
+        self, indices: Sequence[int], chat: Chat, max_tokens: int, *, skip: bool = False
+    ) -> list[list[Episode]]:
+        kept = []
+        for group in self.read(indices, chat):
+            if any(episode.tokenizer != chat.codec.fingerprint for episode in group):
                 raise InputError(
-                    f"train.data: episode {episode.episode_id} was recorded with another "
+                    f"train.data: episode {group[0].episode_id} was recorded with another "
                     "tokenizer. Use `rolltree export --format trl-sft` to get its text."
                 )
-            if (longest := max(map(len, episode.sessions), default=0)) > max_tokens:
+            longest = max((len(s) for episode in group for s in episode.sessions), default=0)
+            if longest <= max_tokens:
+                kept.append(group)
+            elif not skip:
                 raise InputError(
-                    f"{episode.episode_id}: has {longest} tokens, and the window {max_tokens}. "
-                    "Raise context.max_tokens."
+                    f"{group[0].episode_id}: has {longest} tokens, and the window {max_tokens}. "
+                    "Raise context.max_tokens, or set rollout.long_prompts=skip."
                 )
-        return groups
+        return kept
 
 
 def open_examples(config: TrainConfig, seed: int) -> Examples:
@@ -72,7 +81,7 @@ def open_examples(config: TrainConfig, seed: int) -> Examples:
 def _stored_pairs(store: EpisodeStore, fingerprint: str, seed: int) -> Examples:
     from rolltree.preferences import QualityPreferenceSampler
 
-    pairs = QualityPreferenceSampler(store.folder.parent, seed=seed)
+    pairs = QualityPreferenceSampler(store.folder, seed=seed)
     log.info(f"Training on {len(pairs):,} pairs.")
 
     def read(indices: Sequence[int], _: Chat) -> list[list[Episode]]:
@@ -106,8 +115,8 @@ def _row_episodes(
 
     def cell(name: str) -> Any:
         value = row.get(table.find(name) or name)
-        spelled = json_in(value) if isinstance(value, str) and value.startswith("[{") else None
-        return spelled or value
+        spelled = json_in(value) if isinstance(value, str) and _JSON_LIST.match(value) else None
+        return value if spelled is None else spelled
 
     def listed(name: str, role: str) -> list[Message]:
         value = cell(name)
@@ -135,7 +144,7 @@ def _row_episodes(
             if whole[0][start] != whole[1][start]:
                 break
             start += 1
-        tools = cell("tools") or ()
+        tools = tool_schemas(cell("tools"))
         return [demonstrate(chat, where, m[:start], m[start:], tools) for m in whole]
     except InputError as error:
         raise InputError(f"{where}: {error}") from error

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rolltree.episodes import Episode
-from rolltree.errors import RunError
+from rolltree.errors import RolltreeError, RunError
 from rolltree.models.loading import save_policy
 from rolltree.models.policy import Policy
 from rolltree.recipes.assembly import BASELINES, TaskSplit, local_engine, model_actor, window_size
@@ -71,6 +71,7 @@ class Run:
                 await self._train_phase(phase, trainer, done)
             if phase is not phases[-1]:
                 summary["after_sft"] = await self._evaluate("after_sft")
+        self._watch.finish()
         for stale in ("model", "evaluations/after"):
             self.folder.discard(stale)
         save_policy(self.policy, self.folder.path / "model")
@@ -82,7 +83,9 @@ class Run:
     def phases(self) -> list[Phase]:
         train = self.config.train
         warm = min(train.sft_steps, train.steps)
-        sft_rate = train.sft_learning_rate or train.learning_rate
+        sft_rate = (
+            train.learning_rate if train.sft_learning_rate is None else train.sft_learning_rate
+        )
         sampled = self._sampled if train.algorithm == "grpo" else self._scripted
         batch = self._stored if self.examples else sampled
         phases = [
@@ -125,19 +128,22 @@ class Run:
         steps = range(max(done + 1, phase.steps.start), phase.steps.stop)
         self.progress.begin(f"Training by {phase.algorithm.upper()}", len(steps))
         saved = done = steps.start - 1
+        version = self.policy.version
         try:
             for step in steps:
                 await self.step(phase, trainer, step)
-                done = step
+                done, version = step, self.policy.version
                 if (every := train.checkpoint_every) and (step % every == 0 or step == steps[-1]):
                     save_checkpoint(self.folder.checkpoints, trainer, step, train.keep_checkpoints)
                     saved = step
                 self.progress.advance()
                 await asyncio.sleep(0)
-        except asyncio.CancelledError:
-            # A signal arrives only at an await, and so never in the middle of an update.
-            if done > saved:
+        except (asyncio.CancelledError, RolltreeError) as stop:
+            # A signal arrives only at an await, but an error can come between two updates.
+            if done > saved and version == self.policy.version:
                 save_checkpoint(self.folder.checkpoints, trainer, done, train.keep_checkpoints)
+            if isinstance(stop, RolltreeError):
+                raise
             raise RunError(
                 f"stopped after step {done}. Go on with: rolltree train "
                 f"{self.folder.path / 'config.toml'} --out {self.folder.path} --resume"
@@ -165,8 +171,9 @@ class Run:
         first = (step - 1 - self.config.train.sft_steps) * count
         at = [shuffled_index(first + i, self.examples.size, self.config.seed) for i in range(count)]
         window = window_size(self.config, self.policy.max_tokens)
-        groups = self.examples.groups(at, self.policy.chat, window)
-        return groups, tally(groups)
+        skip = self.config.rollout.long_prompts == "skip"
+        groups = self.examples.groups(at, self.policy.chat, window, skip=skip)
+        return groups, tally(groups) | {"skipped": count - len(groups)}
 
     async def _play(
         self, actor: Actor, step: int, count: int, size: int, before: int

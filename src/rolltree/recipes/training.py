@@ -1,6 +1,7 @@
 """`rolltree train`."""
 
 import asyncio
+import logging
 import signal
 import threading
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from rolltree.recipes.progress import Progress
 if TYPE_CHECKING:
     from rolltree.recipes.run import Run
     from rolltree.training.checkpoints import Checkpoint
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -64,7 +67,7 @@ def open_run(
         policy = load_policy(config.model, seed=config.seed)
         stage = build_stage(policy.chat, policy.max_tokens) if build_stage else None
         folder.rewind(checkpoint.step if checkpoint else 0)
-        folder.begin(config, fingerprints)
+        folder.begin("train", config, fingerprints)
         if tasks.training:
             tasks.training.check_in_background()
         yield Run(config, folder, policy, stage, tasks, examples, progress), checkpoint
@@ -85,7 +88,13 @@ def _check(config: Config, out: str | Path | None, resume: bool) -> None:
         "train.data: DPO needs a run folder, or a file of pairs.": (
             train.algorithm == "dpo" and not train.data
         ),
+        "train.min_reward is for SFT.": train.algorithm == "dpo" and train.min_reward is not None,
     }
+    if train.sft_steps >= train.steps and train.algorithm != "sft":
+        log.warning(
+            f"All {train.steps} steps are the warm-up, as train.sft_steps is {train.sft_steps}. "
+            f"Lower it to reach {train.algorithm.upper()}."
+        )
     for message, found in faults.items():
         if found:
             raise InputError(message)

@@ -6,30 +6,30 @@ from rolltree.settings import Section
 
 
 class RolloutConfig(Section):
-    group_size: int = Field(8, ge=1, le=4096)
+    group_size: int = Field(default=8, ge=1, le=4096)
     """Episodes for each task."""
-    groups_per_step: int = Field(2, ge=1, le=65536)
+    groups_per_step: int = Field(default=2, ge=1, le=65536)
     """Tasks for each step."""
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(default=1.0, ge=0)
     """The sampling temperature in training."""
     legal_actions_only: bool = False
     """Sample only among the legal actions, where the environment lists them."""
-    min_new_tokens: int = Field(0, ge=0)
+    min_new_tokens: int = Field(default=0, ge=0)
     """A free turn cannot stop before it has this many tokens."""
-    max_new_tokens: int = Field(256, ge=1)
+    max_new_tokens: int = Field(default=256, ge=1)
     """A turn is cut at this many tokens, and the episode ends."""
-    max_turns: int = Field(32, ge=1)
+    max_turns: int = Field(default=32, ge=1)
     """An episode ends after this many turns."""
-    max_prompt_tokens: int | None = Field(None, ge=1)
-    """The longest first prompt. By default, what leaves room for a turn in the window."""
+    max_prompt_tokens: int | None = Field(default=None, ge=1)
+    """The longest first prompt. By default all the room; half, to cut one that has tools."""
     long_prompts: Literal["refuse", "skip", "cut"] = "refuse"
     """Stop the run at a longer prompt, leave the task out, or keep the prompt's end."""
-    tool_seconds: float = Field(60, gt=0)
+    tool_seconds: float = Field(default=60, gt=0)
     """The time for each call of the environment, a tool or a grader."""
-    max_concurrent: int = Field(128, ge=1)
+    max_concurrent: int = Field(default=128, ge=1)
     """Episodes under way at once."""
-    cache_mb: float = Field(2048, gt=0)
-    """The memory for keys and values."""
+    cache_mb: float | None = Field(default=None, gt=0)
+    """The memory for keys and values. By default 2,048, or what the longest session needs."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -39,24 +39,24 @@ class RolloutConfig(Section):
 
 
 class ContextConfig(Section):
-    max_tokens: int | None = Field(None, ge=16)
+    max_tokens: int | None = Field(default=None, ge=16)
     """The longest session. By default 16,000, or the model's limit if that is lower."""
     condenser: str = "last_turns"
     """`last_turns`, `memory`, `summary`, `file.py:function`, or `none` to end a full episode."""
-    keep_turns: int = Field(4, ge=1)
+    keep_turns: int = Field(default=4, ge=1)
     """The most turns that a new session keeps. They get half of its free room, or the last all."""
-    memory_tokens: int = Field(512, ge=1)
+    memory_tokens: int = Field(default=512, ge=1)
     """The longest memory. It never gets more than half of a new session's free room."""
     summary_model: str | None = None
     """The model that writes a `summary`. By default the policy does, and is trained on it."""
 
 
 class EvalConfig(Section):
-    episodes: int = Field(100, ge=0)
+    episodes: int = Field(default=100, ge=0)
     """Episodes before and after training. 0: no evaluation."""
-    temperature: float = Field(0.0, ge=0)
+    temperature: float = Field(default=0.0, ge=0)
     """0 is greedy."""
-    samples: int = Field(1, ge=1, le=4096)
+    samples: int = Field(default=1, ge=1, le=4096)
     """Episodes for each task: the k of pass@k."""
-    baselines: list[Literal["random", "scripted"]] = Field([])
+    baselines: list[Literal["random", "scripted"]] = Field(default=[])
     """Policies that `train` evaluates beside the model."""

@@ -4,16 +4,15 @@ import asyncio
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rolltree.chat.plain import append_content
 from rolltree.chat.replies import Action, Reply, tool_message
 from rolltree.chat.template import Chat
 from rolltree.chat.transcript import Transcript
-from rolltree.datasets import Task
 from rolltree.envs.hosting import EnvironmentFailed, EnvironmentTimedOut, HostedEnvironment
 from rolltree.envs.protocol import Observation
 from rolltree.envs.registry import EnvFactory
@@ -22,6 +21,7 @@ from rolltree.episodes.record import Episode, FinishReason, Message
 from rolltree.errors import InputError
 from rolltree.rollout.actors import Actor, Situation
 from rolltree.rollout.config import ContextConfig, RolloutConfig
+from rolltree.rollout.prompts import cut_to, opening
 from rolltree.rollout.schedule import Job, derive_seed
 from rolltree.rollout.summary import summarise
 from rolltree.rollout.window import History, Window
@@ -42,6 +42,7 @@ class Stage:
     condenser: Callable[[History], Any] | None = None
     summariser: tuple[Actor, Chat, int] | None = None
     """Another model that writes summaries, with its chat and the size of its window."""
+    deterministic: bool = False
 
 
 async def collect(
@@ -49,18 +50,21 @@ async def collect(
 ) -> list[list[Episode]]:
     """Play each job's group. Every episode advances on its own."""
     episodes = [(job, member) for job in jobs for member in range(job.size)]
-    waiting = iter(episodes)
     played: dict[tuple[str, int], Episode] = {}
 
-    async def work() -> None:
+    async def work(waiting: Iterator[tuple[Job, int]]) -> None:
         for job, member in waiting:
             played[job.group_id, member] = await _Play(stage, actor, job, member).run()
             done()
 
+    # In waves, no episode starts at a moment that depends on when another ended.
+    wave = stage.rollout.max_concurrent if stage.deterministic else len(episodes)
     try:
-        async with asyncio.TaskGroup() as workers:
-            for _ in range(min(stage.rollout.max_concurrent, len(episodes))):
-                workers.create_task(work())
+        for start in range(0, len(episodes), wave):
+            waiting = iter(episodes[start : start + wave])
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(min(stage.rollout.max_concurrent, len(episodes))):
+                    workers.create_task(work(waiting))
     except ExceptionGroup as failures:
         raise failures.exceptions[0]  # noqa: B904
     return [[played[job.group_id, member] for member in range(job.size)] for job in jobs]
@@ -98,7 +102,7 @@ class _Play:
     async def _play(self) -> FinishReason:
         chat, limits = self.stage.chat, self.stage.rollout
         self.observation = await self.env.reset(self.job.seed, self.task)
-        self.messages = _opening(self.env.system_prompt, self.task, self.observation.content)
+        self.messages = opening(self.env.system_prompt, self.task, self.observation.content)
         if (window := self._open_window()) is None:
             return FinishReason.SKIPPED
         while True:
@@ -160,7 +164,9 @@ class _Play:
         except InputError as error:
             raise InputError(f"{where}: {error}") from error
         room = stage.max_tokens - limits.max_new_tokens
-        limit = min(limits.max_prompt_tokens or room, room)
+        # An agent with tools needs room for their results.
+        cutting_for_tools = limits.long_prompts == "cut" and self.env.tools
+        limit = min(limits.max_prompt_tokens or (room // 2 if cutting_for_tools else room), room)
         excess = max(0, len(whole) - limit)
         if excess and limits.long_prompts == "refuse":
             key = "rollout.max_prompt_tokens" if limit < room else "context.max_tokens"
@@ -168,10 +174,10 @@ class _Play:
                 f"{where}: the prompt has {len(whole)} tokens, and {key} leaves it {limit}. "
                 "Raise that, or set rollout.long_prompts to skip or cut."
             )
-        first = None if excess and limits.long_prompts == "skip" else whole.without_first(excess)
+        first = None if excess and limits.long_prompts == "skip" else cut_to(whole, limit)
         if first is None:
             return None
-        self.counts["prompt_tokens_cut"] = excess
+        self.counts["prompt_tokens_cut"] = len(whole) - len(first)
         condense = None if stage.context.condenser == "last_turns" else self._condense
         self.window = Window(first, stage.context, room, condense, self.counts)
         return self.window
@@ -180,13 +186,12 @@ class _Play:
         stage, seed = self.stage, self._seed("summary")
         if stage.condenser:
             return await self.env.within_limit("condenser", partial(stage.condenser, history))
-        if stage.summariser:
-            with stage.summariser[0].serving(self.id):
-                return (await summarise(history, *stage.summariser, self.id, seed))[0]
-        own = (self.actor, stage.chat, stage.max_tokens)
-        summary, session = await summarise(history, *own, self.id, seed)
-        assert self.window is not None
-        self.window.sessions.append(session)
+        writer, chat, size = stage.summariser or (self.actor, stage.chat, stage.max_tokens)
+        with writer.serving(self.id) if stage.summariser else nullcontext():
+            summary, session = await summarise(history, writer, chat, size, self.id, seed)
+        self.counts["memories_cut"] += session.token_ids[-1] not in chat.stop_ids
+        if self.window and not stage.summariser:
+            self.window.sessions.append(session)
         return summary
 
     def _seed(self, purpose: str) -> int:
@@ -216,16 +221,3 @@ class _Play:
             error=error,
             counts=dict(+self.counts),
         )
-
-
-def _opening(system_prompt: str | None, task: Task | None, content: Any) -> list[Message]:
-    messages = list(task.messages) if task else []
-    if messages and messages[-1]["role"] == "user":
-        messages[-1] = append_content(messages[-1], content)
-    elif content:
-        messages.append({"role": "user", "content": content})
-    if not messages:
-        raise InputError("there is no prompt: reset returned no content, and env.data is not set.")
-    if system_prompt and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system_prompt})
-    return messages

@@ -36,7 +36,7 @@ def tally(groups: Groups) -> dict[str, Any]:
     every = [episode for group in groups for episode in group]
     valid = [episode for episode in every if episode.reward is not None]
     parts = [episode.reward_parts for episode in valid]
-    figures = {
+    figures: dict[str, Any] = {
         "episodes": len(every),
         "errors": sum(episode.error is not None for episode in every),
         "skipped": sum(episode.finish_reason is FinishReason.SKIPPED for episode in every),

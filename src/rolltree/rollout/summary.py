@@ -1,5 +1,7 @@
 """A memory written by a model."""
 
+from dataclasses import replace
+
 from rolltree.chat.plain import spell_out_tools
 from rolltree.chat.template import Chat
 from rolltree.chat.transcript import Transcript
@@ -37,4 +39,4 @@ async def summarise(
         )
     )
     reply = chat.read([token for span in turn for token in span.tokens], transcript.text, ())
-    return reply.text, transcript.close(turn, reply.message())
+    return reply.text, replace(transcript.close(turn, reply.message()), is_summary=True)

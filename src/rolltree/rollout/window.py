@@ -11,7 +11,7 @@ from rolltree.chat.template import Chat
 from rolltree.chat.transcript import Transcript
 from rolltree.envs.usercode import locate
 from rolltree.episodes.record import Message, Session, Span, text_of
-from rolltree.errors import InputError
+from rolltree.errors import RunError
 from rolltree.rollout.config import ContextConfig
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,6 @@ class Window:
         self._tools: Sequence[ToolSchema] = first.tools
         self._task = first.session.messages
         self._config, self._room, self._condense, self._counts = config, room, condense, counts
-        self._cut = counts["prompt_tokens_cut"]
         self._free = room - len(first)
         self._exchanges: list[Exchange] = []
         self._memory: str | None = None
@@ -120,6 +119,8 @@ class Window:
             )
             if not isinstance(memory, str) or not memory.strip():
                 raise ValueError(f"it returned {memory!r}")
+        except RunError:
+            raise
         except Exception as error:
             self._counts["condenser_failures"] += 1
             log.warning("The condenser failed, so the earlier memory is kept: %s", locate(error))
@@ -131,10 +132,7 @@ class Window:
 
     def _start(self, exchanges: Sequence[Exchange]) -> Transcript:
         messages = [*with_memory(self._task, self._memory), *(m for e in exchanges for m in e)]
-        whole = Transcript.start(self._chat, messages, self._tools, self._memory)
-        if (transcript := whole.without_first(self._cut)) is None:
-            raise InputError("a cut prompt cannot start a new session: an image is in the way.")
-        return transcript
+        return Transcript.start(self._chat, messages, self._tools, self._memory)
 
     def _size(self, message: Message) -> int:
         images = sum(part["type"] == "image" for part in as_parts(message["content"]))

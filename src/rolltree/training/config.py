@@ -8,49 +8,49 @@ from rolltree.settings import Section
 class TrainConfig(Section):
     algorithm: Literal["grpo", "sft", "dpo"] = "grpo"
     """What to train by."""
-    steps: int = Field(100, ge=1, le=10_000_000)
+    steps: int = Field(default=100, ge=1, le=10_000_000)
     """Steps in all, with those of the warm-up."""
-    learning_rate: float = Field(1e-4, ge=0)
+    learning_rate: float = Field(default=1e-4, ge=0)
     """AdamW's rate."""
     schedule: Literal["constant", "linear"] = "constant"
     """`linear` takes the rate to 0 by the end of the warm-up, and again by the end of the run."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """AdamW's decay."""
-    max_grad_norm: float = Field(1.0, gt=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
     """The gradient is scaled down to this norm."""
-    micro_batch_tokens: int = Field(1024, ge=1)
+    micro_batch_tokens: int = Field(default=1024, ge=1)
     """Distinct tokens for each backward pass. A longer row goes alone, with checkpointing."""
-    updates_per_batch: int = Field(1, ge=1)
+    updates_per_batch: int = Field(default=1, ge=1)
     """Optimizer steps on each batch."""
     last_session_only: bool = False
     """Train on each episode's last session alone."""
     loss_mean: Literal["token", "episode"] = "token"
     """GRPO and SFT: weigh all tokens equally, or all episodes."""
-    checkpoint_every: int = Field(50, ge=0)
+    checkpoint_every: int = Field(default=50, ge=0)
     """Steps between checkpoints. One is also saved at the end. 0: only on a signal."""
-    keep_checkpoints: int = Field(2, ge=1)
+    keep_checkpoints: int = Field(default=2, ge=1)
     """Older ones are deleted."""
 
-    clip_low: float = Field(0.2, ge=0, le=1)
+    clip_low: float = Field(default=0.2, ge=0, le=1)
     """GRPO: the probability ratio is clipped below at 1 minus this."""
-    clip_high: float = Field(0.2, ge=0)
+    clip_high: float = Field(default=0.2, ge=0)
     """GRPO: and above at 1 plus this."""
     scale_rewards: bool = True
     """GRPO: divide advantages by the group's standard deviation."""
-    kl: float = Field(0.0, ge=0)
+    kl: float = Field(default=0.0, ge=0)
     """GRPO: the weight of the divergence from the weights that it started with."""
-    entropy_bonus: float = Field(0.0, ge=0)
+    entropy_bonus: float = Field(default=0.0, ge=0)
     """GRPO: the weight of each token's entropy."""
 
     data: str | None = None
     """SFT and DPO: a run folder or a file. Without one, SFT follows the scripted policy."""
-    batch_size: int = Field(8, ge=1)
+    batch_size: int = Field(default=8, ge=1)
     """SFT and DPO: episodes, or pairs, for each step."""
     min_reward: float | None = None
     """SFT: leave out episodes below this reward."""
-    sft_steps: int = Field(0, ge=0)
+    sft_steps: int = Field(default=0, ge=0)
     """The first steps are a warm-up by SFT on the scripted policy."""
-    sft_learning_rate: float | None = Field(None, ge=0)
+    sft_learning_rate: float | None = Field(default=None, ge=0)
     """The rate in the warm-up, if it differs."""
-    beta: float = Field(0.1, gt=0)
+    beta: float = Field(default=0.1, gt=0)
     """DPO: how closely to keep to the weights that it started with."""

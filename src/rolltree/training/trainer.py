@@ -8,7 +8,7 @@ import torch
 
 from rolltree.episodes.record import Session
 from rolltree.errors import RunError
-from rolltree.models.policy import Policy
+from rolltree.models.policy import Policy, within_memory
 from rolltree.rollout.scores import Groups
 from rolltree.training.algorithms.protocol import Algorithm, Target, Tokens, trained_sessions
 from rolltree.training.config import TrainConfig
@@ -30,6 +30,7 @@ class Trainer:
             fused=policy.device.type in ("cpu", "cuda"),
         )
 
+    @within_memory("train.micro_batch_tokens")
     def update(self, groups: Groups, learning_rate: float) -> dict[str, float | None]:
         """Train on one batch. The metrics are those of its first update."""
         metrics: dict[str, float | None] = {}

@@ -17,7 +17,12 @@ class Watch:
     def __init__(self) -> None:
         self._empty = self._flat = 0
         self._errors_seen: set[str] = set()
-        self._gap_seen = False
+        self._gap_seen = self._trained = False
+        self._cause = ""
+
+    def finish(self) -> None:
+        if self._empty and not self._trained:
+            raise RunError(f"no step had an episode to train on: {self._cause}")
 
     def check(self, metrics: Mapping[str, Any]) -> None:
         error = metrics.get("first_error")
@@ -25,9 +30,13 @@ class Watch:
             self._errors_seen.add(error)
             log.warning(f"{metrics['errors']} episodes failed, and are left out. One: {error}")
         self._empty = self._empty + 1 if metrics["loss"] is None else 0
+        self._trained |= not self._empty
+        skipped = "all were too long, and were skipped" if metrics["skipped"] else None
+        self._cause = error or skipped or "none reached train.min_reward"
         if self._empty >= EMPTY_STEPS:
-            cause = error or "every prompt was too long, and was skipped"
-            raise RunError(f"{EMPTY_STEPS} steps in a row had no episode to train on: {cause}")
+            raise RunError(
+                f"{EMPTY_STEPS} steps in a row had no episode to train on: {self._cause}"
+            )
         if "groups" not in metrics:
             return
         # Groups also lose their variance when the task is mastered, which is no collapse.

@@ -10,7 +10,7 @@ from rolltree.envs.dispatch.rules import Courier, Order, World
 
 MAX_TICKS = 12
 TICK_COST = -0.05
-PROGRESS = 0.1
+PROGRESS = 0.2
 DELIVERY = 1.0
 INVALID_ACTION = -0.1
 TIMEOUT = -0.5
@@ -21,6 +21,12 @@ _TOOLS = {
     "pickup": "Take the order.",
     "go_dropoff": "Go to the customer.",
     "dropoff": "Hand the order over.",
+}
+_NEWS = {
+    "preparing": "The kitchen is still cooking.",
+    "ready": "The order is ready.",
+    "carried": "You have the order.",
+    "delivered": "Delivered.",
 }
 
 
@@ -38,7 +44,7 @@ class DispatchObservation(Observation):
 
 
 class DispatchMini:
-    system_prompt = "You are a courier. Deliver the order quickly."
+    system_prompt = "You are a courier. Deliver the order by tick 12."
     tools = tuple(
         {"name": name, "description": about, "parameters": {"type": "object", "properties": {}}}
         for name, about in _TOOLS.items()
@@ -46,15 +52,15 @@ class DispatchMini:
 
     async def reset(self, seed: int, task: Task | None = None) -> DispatchObservation:
         draw = random.Random(seed).randint
-        # At worst 6 ticks until the order is ready, 1 to take it, 4 to drive, 1 to hand it over.
-        to_store, onward = draw(1, 3), draw(3, 4)
+        # At worst 4 ticks until the order is ready, 1 to take it, 6 to drive, 1 to hand it over.
+        to_store, onward = draw(1, 2), draw(4, 6)
         travel = {
             frozenset(("hub", "store")): to_store,
             frozenset(("store", "customer")): onward,
             frozenset(("hub", "customer")): to_store + onward,
         }
         self._courier = Courier("courier", "hub")
-        self._order = Order("order", "store", "customer", ready_at=draw(1, 6))
+        self._order = Order("order", "store", "customer", ready_at=draw(1, 4))
         self._world = World([self._courier], [self._order], travel, MAX_TICKS)
         self._reached: set[str] = set()
         self._total = 0.0
@@ -129,9 +135,11 @@ class DispatchMini:
         world, legal, verdict = self._world, self._legal(), self._world.verdict()
         self._total += sum(rewards.values())
         place = "On the road" if self._courier.destination else f"At {self._courier.place}"
-        left = MAX_TICKS - world.tick
+        # Only at the store can the courier see whether the order is ready.
+        sees = self._order.carrier or self._courier.is_at(self._order.store)
+        news = _NEWS[world.status(self._order)] if sees else "No order on board."
         return DispatchObservation(
-            content=f"{remark}{left} ticks left. {place}, order {world.status(self._order)}.",
+            content=f"{remark}Tick {world.tick}. {place}. {news}",
             reward_breakdown=rewards,
             terminated=verdict == "delivered",
             truncated=verdict in ("partial", "timed_out"),
