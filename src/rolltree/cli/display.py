@@ -11,7 +11,7 @@ from typing import Any
 import rich.progress
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from rolltree.chat.template import Chat
 from rolltree.episodes import Episode
@@ -112,7 +112,14 @@ def print_figures(columns: Mapping[str, Mapping[str, Any]]) -> None:
     if not columns:
         return
     names = [name.replace("_sft", " SFT") for name in columns]
-    table = Table("", *names, box=box.SIMPLE_HEAD)
+    table = Table(
+        "",
+        *(Column(name, justify="right") for name in names),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        padding=(0, 0, 0, 1),
+        pad_edge=False,
+    )
     rows = [dict(_rows(figures)) for figures in columns.values()]
     for label in dict.fromkeys(label for row in reversed(rows) for label in row):
         table.add_row(_printable(label), *(row.get(label, "-") for row in rows))
