@@ -62,14 +62,17 @@ class _Display(Progress, logging.Handler):
         task = self.bar.tasks[0]
         self.bar.advance(task.id)
         if self.bar.disable and time.monotonic() - self._spoke > _QUIET_SECONDS:
-            self._say(f"{task.description}: {task.completed:.0f} of {task.total}{self._left()}")
+            # Episodes of one batch end together, so the first few say nothing of the pace.
+            left = self._left(task.completed) if task.completed > 256 else ""
+            self._say(f"{task.description}: {task.completed:.0f} of {task.total}{left}")
 
     def step(self, metrics: Mapping[str, Any], episodes: Sequence[Episode], chat: Chat) -> None:
         known = {k: form for k, form in _STEP_FIGURES.items() if metrics.get(k) is not None}
         if metrics["algorithm"] == "grpo":
             known.pop("loss", None)
         figures = "  ".join(form.format(metrics[key]) for key, form in known.items())
-        self._say(f"step {metrics['step']:3}  {figures}{self._left() if self.bar.disable else ''}")
+        left = self._left(self.bar.tasks[0].completed + 1) if self.bar.disable else ""
+        self._say(f"step {metrics['step']:3}  {figures}{left}")
         for episode in episodes[: self._preview]:
             for index, session in enumerate(episode.sessions, 1):
                 text = chat.codec.decode(session.token_ids)
@@ -83,11 +86,11 @@ class _Display(Progress, logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
-    def _left(self) -> str:
+    def _left(self, done: float) -> str:
         task = self.bar.tasks[0]
-        if not task.completed or not task.total or not task.elapsed:
+        if not task.total or not task.elapsed:
             return ""
-        seconds = round(task.elapsed / task.completed * (task.total - task.completed))
+        seconds = round(task.elapsed / done * (task.total - done))
         return f"  ({seconds // 60}:{seconds % 60:02d} left)"
 
     def _say(self, text: str) -> None:

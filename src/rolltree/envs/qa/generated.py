@@ -23,15 +23,13 @@ _SIDE = 512
 
 
 def words(seed: int) -> Task:
-    """Look a number up. Every other fact shares its person or its thing with another."""
+    """Look up one of four numbers."""
     draw = random.Random(seed)
-    people, things = draw.sample(_NAMES, 2), draw.sample(_THINGS, 3)
-    pairs = draw.sample([(person, thing) for person in people for thing in things], 6)
-    counts = dict(zip(pairs, draw.sample(range(10, 100), len(pairs)), strict=True))
-    facts = " ".join(f"{person} has {n} {thing}." for (person, thing), n in counts.items())
-    person, thing = draw.choice(pairs)
-    question = f"{facts}\nHow many {thing} does {person} have? Reply with the number."
-    return _task(seed, question, str(counts[person, thing]), [str(n) for n in counts.values()])
+    numbers = [str(number) for number in draw.sample(range(10, 100), 4)]
+    facts = list(zip(draw.sample(_NAMES, 4), numbers, draw.sample(_THINGS, 4), strict=True))
+    story = " ".join(f"{person} has {number} {thing}." for person, number, thing in facts)
+    person, number, thing = draw.choice(facts)
+    return _task(seed, f"{story}\nHow many {thing} does {person} have?", number, numbers)
 
 
 def shapes(seed: int) -> Task:
