@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint test-verl benchmark
+.PHONY: setup demo test lint peers benchmark
 
 setup: .venv/.installed
 
@@ -22,15 +22,19 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# verl's pins clash with ours, so it gets an environment of its own. `make test` uses it if it is there.
+# These peers' pins clash with ours, so each gets an environment. `make test` uses them if they exist.
+peers: .venv-verl/.installed .venv-openenv/.installed
+
 .venv-verl/.installed: tests/interop/requirements-verl.txt
 	$(PYTHON) -m venv .venv-verl
-	.venv-verl/bin/python -m pip install --quiet -r $<
-	.venv-verl/bin/python -m pip install --quiet --no-deps verl==0.9.1
+	.venv-verl/bin/python -m pip install --quiet --no-compile -r $<
+	.venv-verl/bin/python -m pip install --quiet --no-compile --no-deps verl==0.9.1
 	touch $@
 
-test-verl: setup .venv-verl/.installed
-	$(BIN)/pytest tests/interop -k verl
+.venv-openenv/.installed:
+	$(PYTHON) -m venv .venv-openenv
+	.venv-openenv/bin/python -m pip install --quiet --no-compile openenv==0.10.0
+	touch $@
 
 benchmark: setup
 	$(BIN)/python benchmarks/speed.py

@@ -38,3 +38,9 @@ def test_the_example_environment_and_condenser_run(tmp_path, monkeypatch, capsys
         done = commands.run(capsys, *shlex.split(line)[1:], *commands.sets(small))
         assert (done.code, "warning" in done.err) == (0, False)
         assert "mean sessions" in done.out
+
+
+def test_the_serving_examples_run(capsys):
+    for block in blocks("serving-and-auditing.md", "python"):
+        exec(block, {})
+    assert "1 has order 1" in capsys.readouterr().out

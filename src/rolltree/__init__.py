@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rolltree.interop.export import export
+    from rolltree.recipes.auditing import audit_environment
     from rolltree.recipes.config import Config, load_config
     from rolltree.recipes.evaluation import evaluate
     from rolltree.recipes.progress import Progress
     from rolltree.recipes.training import train
 
-__all__ = ["Config", "Progress", "evaluate", "export", "load_config", "train"]
+__all__ = ["Config", "Progress", "audit_environment", "evaluate", "export", "load_config", "train"]
 
 # Imported on first use, so that `rolltree --help` and the action tokenizers start without them.
 _HOMES = {
     "Config": "recipes.config",
     "Progress": "recipes.progress",
+    "audit_environment": "recipes.auditing",
     "evaluate": "recipes.evaluation",
     "export": "interop.export",
     "load_config": "recipes.config",

@@ -96,7 +96,7 @@ def test_verls_batch_is_padded_with_the_reward_on_each_rows_last_token(run, tmp_
     assert pq.read_table(tmp_path / "batch.parquet").num_rows == 3
 
 
-@pytest.mark.skipif(not VERL_PYTHON.exists(), reason="`make test-verl` installs verl")
+@pytest.mark.skipif(not VERL_PYTHON.exists(), reason="`make peers` installs verl")
 def test_real_verl_loads_the_export_and_finds_our_advantages(played, tmp_path):
     export(played, tmp_path / "batch.parquet", format="verl")
     program = """

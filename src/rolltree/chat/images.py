@@ -14,9 +14,14 @@ class ImageCodec:
         self.placeholder = str(processor.image_token)
         self.placeholder_id: int = processor.tokenizer.convert_tokens_to_ids(self.placeholder)
         self.inputs = lru_cache(maxsize=16)(self._process)
+        self._tokens: dict[str, tuple[int, ...]] = {}
 
     def tokens(self, image: Image) -> tuple[int, ...]:
-        return tuple(self.inputs(image)["input_ids"][0].tolist())
+        if image.digest not in self._tokens:
+            if len(self._tokens) >= 4096:
+                self._tokens.clear()
+            self._tokens[image.digest] = tuple(self.inputs(image)["input_ids"][0].tolist())
+        return self._tokens[image.digest]
 
     def _process(self, image: Image) -> Mapping[str, Any]:
         try:

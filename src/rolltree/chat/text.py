@@ -36,6 +36,9 @@ class TextCodec:
             return [self.escape(item) for item in value]
         return value
 
+    def unescape(self, escaped: str) -> str:
+        return escaped.replace(_BREAK, "").replace(_LITERAL, _ESCAPE)
+
     def encode(self, escaped: str, after: str = "") -> tuple[int, ...]:
         """The ids of escaped text. `after` is the text just before it, if it starts nothing."""
         ids: list[int] = []

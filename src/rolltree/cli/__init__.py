@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rolltree.cli import actions, pairs, reward, runs
+from rolltree.cli import actions, environments, pairs, reward, runs
 from rolltree.errors import RolltreeError
 
 app = typer.Typer(
@@ -15,6 +15,8 @@ app = typer.Typer(
 )
 app.command("train")(runs.train)
 app.command("eval")(runs.evaluate)
+app.command()(environments.audit)
+app.command()(environments.serve)
 app.command("export")(runs.export)
 app.add_typer(actions.app, name="actions")
 app.command()(pairs.pairs)

@@ -95,7 +95,7 @@ class _Display(Progress, logging.Handler):
 
     def _say(self, text: str) -> None:
         self._spoke = time.monotonic()
-        self._console.print(_printable(text), soft_wrap=True)
+        self._console.print(printable(text), soft_wrap=True)
 
 
 @contextmanager
@@ -125,7 +125,7 @@ def print_figures(columns: Mapping[str, Mapping[str, Any]]) -> None:
     )
     rows = [dict(_rows(figures)) for figures in columns.values()]
     for label in dict.fromkeys(label for row in reversed(rows) for label in row):
-        table.add_row(_printable(label), *(row.get(label, "-") for row in rows))
+        table.add_row(printable(label), *(row.get(label, "-") for row in rows))
     Console(markup=False, highlight=False, emoji=False).print(table)
 
 
@@ -146,6 +146,6 @@ def _rows(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "temperature", f"{figures['temperature']:g}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A model's or a user's text must not drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: repr(c[0])[1:-1], text)

@@ -10,7 +10,11 @@ from typer import Argument, Option
 from rolltree.errors import RunError
 
 Source = Annotated[
-    str, Argument(metavar="CONFIG", help="A TOML file, or dispatch-mini, qa, vqa or research.")
+    str,
+    Argument(
+        metavar="CONFIG",
+        help="A TOML file, or a recipe: dispatch-mini, dispatch, qa, vqa, research.",
+    ),
 ]
 Out = Annotated[Path | None, Option(help="A new folder. By default, one under runs/.")]
 Overrides = Annotated[

@@ -9,7 +9,7 @@ class EnvConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     name: str | None = None
-    """A built-in environment, `file.py:Class` or `module:Class`."""
+    """A built-in environment, `file.py:Class`, `module:Class`, or the URL of a server."""
     data: str | None = None
     """A file of tasks. Without one, the environment makes each task from a seed."""
     eval_data: str | None = None

@@ -31,8 +31,9 @@ class EnvironmentTimedOut(EnvironmentFailed):
 
 
 class HostedEnvironment:
-    def __init__(self, factory: EnvFactory, seconds: float) -> None:
-        self._factory, self._seconds = factory, seconds
+    def __init__(self, factory: EnvFactory, seconds: float, *, apart: bool = True) -> None:
+        """Without `apart` it runs in the caller's event loop, as suits a server."""
+        self._factory, self._seconds, self._apart = factory, seconds, apart
         self._env: Any = None
         self.tools: tuple[ToolSchema, ...] = ()
         self.system_prompt: str | None = None
@@ -70,6 +71,9 @@ class HostedEnvironment:
 
         return await self.within_limit("expert", ask)
 
+    def declared(self, name: str) -> list[Any]:
+        return list(getattr(self._env, name, ()))
+
     async def close(self) -> None:
         if hasattr(self._env, "close"):
             await self.within_limit("close", self._env.close)
@@ -92,6 +96,8 @@ class HostedEnvironment:
                     raise
                 raise EnvironmentFailed(f"{name}: {locate(error)}") from error
 
+        if not self._apart:
+            return await limited()
         loop = _shared_loop()
         outcome = asyncio.run_coroutine_threadsafe(limited(), loop)
         waiting = asyncio.wrap_future(outcome)

@@ -47,6 +47,7 @@ class Environment(Protocol):
     - `abandon()`: the reward parts due when a limit of the run ends the episode.
     - `expert()`: the scripted policy's next action.
     - `close()`.
+    - `hidden_fields` and `lookalikes`, for `rolltree audit`.
     """
 
     async def reset(self, seed: int, task: Task | None) -> Observation:

@@ -1,9 +1,10 @@
 """From `[env]` in a config to something that makes environments."""
 
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Literal, get_origin
 
 import pydantic
 
@@ -11,11 +12,12 @@ from rolltree.envs.config import EnvConfig
 from rolltree.envs.grading import build_grader
 from rolltree.envs.protocol import Environment
 from rolltree.envs.trl_class import TrlClassEnvironment
-from rolltree.envs.usercode import load_object
+from rolltree.envs.usercode import load_object, locate
 from rolltree.errors import InputError, did_you_mean
 
 BUILT_IN = {
     "dispatch-mini": "rolltree.envs.dispatch.mini:DispatchMini",
+    "dispatch": "rolltree.envs.dispatch.arena:Dispatch",
     "qa": "rolltree.envs.qa.environment:Questions",
     "research": "rolltree.envs.research.environment:Research",
 }
@@ -27,6 +29,12 @@ def environment_factory(config: EnvConfig) -> EnvFactory:
     name = config.name
     if name is None:
         raise InputError(f"env.name is not set. Give file.py:Class, or {', '.join(BUILT_IN)}.")
+    if re.match("(http|ws)s?://", name):
+        from rolltree.envs.remote import remote_factory
+
+        if config.reward is not None:
+            raise InputError("env.reward: the server gives the rewards. Set it there.")
+        return remote_factory(name, config.model_extra or {})
     if name not in BUILT_IN and ":" not in name:
         hint = did_you_mean(name, BUILT_IN) or f" Give file.py:Class, or {', '.join(BUILT_IN)}."
         raise InputError(f"env.name: there is no environment {name}.{hint}")
@@ -53,6 +61,28 @@ def environment_factory(config: EnvConfig) -> EnvFactory:
         )
     grader = build_grader(config.reward) if graded_outside and config.reward else None
     return partial(TrlClassEnvironment, make, [], grader)
+
+
+def first_instance(config: EnvConfig, factory: EnvFactory) -> Environment:
+    """Made without a time limit, for whatever the first instance loads for the others."""
+    try:
+        return factory()
+    except Exception as error:
+        raise InputError(f"env.name: cannot make {config.name}: {locate(error)}") from error
+
+
+def with_client_options(config: EnvConfig, options: Mapping[str, Any]) -> EnvConfig:
+    """A server's clients may set numbers, switches and fixed choices. Text could name a file."""
+    parameters = _parameters(load_object(BUILT_IN.get(str(config.name), str(config.name))))
+    for name, value in options.items():
+        if name not in parameters or name in EnvConfig.model_fields:
+            raise InputError(f"config: there is no option {name}.{did_you_mean(name, parameters)}")
+        is_choice = get_origin(parameters[name].annotation) is Literal
+        if not isinstance(value, int | float) and not is_choice:
+            raise InputError(
+                f"config: {name}: a client can set only numbers, switches and choices."
+            )
+    return EnvConfig(**config.model_dump() | dict(options))
 
 
 def _parameters(kind: type) -> dict[str, inspect.Parameter]:

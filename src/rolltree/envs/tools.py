@@ -46,12 +46,17 @@ def objection(call: ToolCall, tools: Sequence[ToolSchema]) -> str | None:
     functions = {tool["function"]["name"]: tool["function"] for tool in tools}
     if call.name not in functions:
         return f"Error: there is no tool {call.name}. The tools are {', '.join(functions)}."
-    parameters = {"additionalProperties": False, **functions[call.name].get("parameters", {})}
-    validator = jsonschema.Draft202012Validator(_with_nulls(parameters))
+    validator = _validator(json.dumps(functions[call.name].get("parameters", {}), default=str))
     if error := jsonschema.exceptions.best_match(validator.iter_errors(dict(call.arguments))):
         place = "".join(f"{part}: " for part in error.absolute_path)
         return f"Error in the arguments of {call.name}: {place}{error.message[:300]}."
     return None
+
+
+@lru_cache(maxsize=1024)
+def _validator(parameters: str) -> jsonschema.Draft202012Validator:
+    rules = {"additionalProperties": False, **json.loads(parameters)}
+    return jsonschema.Draft202012Validator(_with_nulls(rules))
 
 
 @lru_cache(maxsize=1024)

@@ -29,20 +29,20 @@ class Vision:
         self.encoded = 0
         self.refusal: str | None = None
         """Why this model cannot be shown images. It can still be trained on text."""
-        self._features: OrderedDict[Image, Tensor] = OrderedDict()
-        self._graphs: dict[Image, Tensor] = {}
-        self._rows: OrderedDict[Image, Row] = OrderedDict()
+        self._features: OrderedDict[str, Tensor] = OrderedDict()
+        self._graphs: dict[str, Tensor] = {}
+        self._rows: OrderedDict[str, Row] = OrderedDict()
 
     def row(self, span: Span, start: int) -> Row:
         image = span.image
         assert image is not None
         if self.refusal:
             raise InputError(self.refusal)
-        if image not in self._rows:
-            self._rows[image] = self._lay_out(image)
+        if image.digest not in self._rows:
+            self._rows[image.digest] = self._lay_out(image)
             if len(self._rows) > 1024:
                 self._rows.popitem(last=False)
-        row = self._rows[image]
+        row = self._rows[image.digest]
         if tuple(row.tokens.tolist()) != span.tokens:
             raise InputError(
                 f"{image.source or 'an image'} was recorded with other tokens than this model "
@@ -61,21 +61,21 @@ class Vision:
 
     def features(self, image: Image) -> Tensor:
         learning = self._trainable and torch.is_grad_enabled()
-        if image not in (self._graphs if learning else self._features):
+        if image.digest not in (self._graphs if learning else self._features):
             with torch.inference_mode(False), torch.set_grad_enabled(learning):
                 output = self._call(self._base.get_image_features, image, return_dict=True)
                 features = torch.cat([f.reshape(-1, f.shape[-1]) for f in output.pooler_output])
             self.encoded += 1
             # Micro-batches sum their gradients in this leaf, and `backward` passes the sum on.
-            self._features[image] = features.detach().requires_grad_(learning)
+            self._features[image.digest] = features.detach().requires_grad_(learning)
             if learning:
-                self._graphs[image] = features
-        self._features.move_to_end(image)
-        return self._features[image]
+                self._graphs[image.digest] = features
+        self._features.move_to_end(image.digest)
+        return self._features[image.digest]
 
     def backward(self) -> None:
-        for image, features in self._graphs.items():
-            if (gradient := self._features[image].grad) is not None:
+        for digest, features in self._graphs.items():
+            if (gradient := self._features[digest].grad) is not None:
                 features.backward(gradient)
         self._graphs.clear()
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from rolltree.chat.template import Chat
 from rolltree.datasets import Tasks, load_tasks
 from rolltree.datasets.folders import task_files
-from rolltree.envs.registry import environment_factory
-from rolltree.envs.usercode import load_object, locate
+from rolltree.envs.registry import environment_factory, first_instance
+from rolltree.envs.usercode import load_object
 from rolltree.errors import InputError, did_you_mean
 from rolltree.recipes.config import Config
 from rolltree.rollout.actors import Actor, ModelActor, RandomActor, ScriptedActor
@@ -53,11 +53,7 @@ class TaskSplit:
 def prepare_stage(config: Config) -> Callable[[Chat, int | None], Stage]:
     """Check the environment now. The result takes the model's chat and window, once loaded."""
     factory = environment_factory(config.env)
-    try:
-        # Once without a time limit, for whatever the first instance loads for the others.
-        factory()
-    except Exception as error:
-        raise InputError(f"env.name: cannot make {config.env.name}: {locate(error)}") from error
+    first_instance(config.env, factory)
     name = config.context.condenser
     if name not in _CONDENSERS and ":" not in name:
         hint = did_you_mean(name, _CONDENSERS) or f" Use {', '.join(_CONDENSERS)} or file.py:name."

@@ -43,6 +43,8 @@ class Stage:
     summariser: tuple[Actor, Chat, int] | None = None
     """Another model that writes summaries, with its chat and the size of its window."""
     deterministic: bool = False
+    watch: Callable[[Observation], None] = lambda _: None
+    """Is shown each observation."""
 
 
 async def collect(
@@ -102,6 +104,7 @@ class _Play:
     async def _play(self) -> FinishReason:
         chat, limits = self.stage.chat, self.stage.rollout
         self.observation = await self.env.reset(self.job.seed, self.task)
+        self.stage.watch(self.observation)
         self.messages = opening(self.env.system_prompt, self.task, self.observation.content)
         if (window := self._open_window()) is None:
             return FinishReason.SKIPPED
@@ -152,6 +155,7 @@ class _Play:
 
     async def _step(self, action: Action) -> Any:
         self.observation = await self.env.step(action)
+        self.stage.watch(self.observation)
         self.rewards.append(self.observation.reward_breakdown)
         self.counts["tool_errors"] += bool(self.observation.info.get("tool_error"))
         return self.observation.content

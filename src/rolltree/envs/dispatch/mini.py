@@ -1,11 +1,9 @@
 """One courier, one order, twelve ticks."""
 
 import random
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
 
-from rolltree.envs import Action, Observation, Task, ToolCall
+from rolltree.envs import Action, Task, ToolCall
+from rolltree.envs.dispatch.observation import HIDDEN_FIELDS, DispatchObservation
 from rolltree.envs.dispatch.rules import Courier, Order, World
 
 MAX_TICKS = 12
@@ -30,17 +28,20 @@ _NEWS = {
 }
 
 
-@dataclass(frozen=True)
-class DispatchObservation(Observation):
-    verifier_status: str = "in_progress"
-    """in_progress, delivered, partial (picked up, but out of time) or timed_out."""
-    action_mask: tuple[bool, ...] = ()
-    """For each tool in order, whether it is legal."""
-    state: Mapping[str, Any] = field(default_factory=dict)
+def _scenario(seed: int) -> tuple[int, int, int]:
+    """The ticks to the store, from there to the customer, and until the order is ready."""
+    draw = random.Random(seed).randint
+    # At worst 4 ticks until the order is ready, 1 to take it, 6 to drive, 1 to hand it over.
+    return draw(1, 2), draw(4, 6), draw(1, 4)
 
-    @property
-    def summary_text(self) -> str:
-        return self.content
+
+def _lookalikes() -> tuple[tuple[int, int, int], ...]:
+    """With the order ready at tick 3 or at 4, all looks the same up to tick 2."""
+    seeds = {_scenario(seed): seed for seed in range(200)}
+    return tuple((seeds[near, 5, 3], seeds[near, 5, 4], 3 - near) for near in (1, 2))
+
+
+_LOOKALIKES = _lookalikes()
 
 
 class DispatchMini:
@@ -50,17 +51,20 @@ class DispatchMini:
         for name, about in _TOOLS.items()
     )
 
+    def __init__(self, visible_prep: bool = False) -> None:
+        self._visible_prep = visible_prep
+        self.hidden_fields = () if visible_prep else HIDDEN_FIELDS
+        self.lookalikes = () if visible_prep else _LOOKALIKES
+
     async def reset(self, seed: int, task: Task | None = None) -> DispatchObservation:
-        draw = random.Random(seed).randint
-        # At worst 4 ticks until the order is ready, 1 to take it, 6 to drive, 1 to hand it over.
-        to_store, onward = draw(1, 2), draw(4, 6)
+        to_store, onward, ready_at = _scenario(seed)
         travel = {
             frozenset(("hub", "store")): to_store,
             frozenset(("store", "customer")): onward,
             frozenset(("hub", "customer")): to_store + onward,
         }
         self._courier = Courier("courier", "hub")
-        self._order = Order("order", "store", "customer", ready_at=draw(1, 4))
+        self._order = Order("order", "store", "customer", ready_at, due=MAX_TICKS)
         self._world = World([self._courier], [self._order], travel, MAX_TICKS)
         self._reached: set[str] = set()
         self._total = 0.0
@@ -138,6 +142,8 @@ class DispatchMini:
         # Only at the store can the courier see whether the order is ready.
         sees = self._order.carrier or self._courier.is_at(self._order.store)
         news = _NEWS[world.status(self._order)] if sees else "No order on board."
+        if self._visible_prep:
+            news += f" prep_remaining {world.prep_remaining(self._order)}"
         return DispatchObservation(
             content=f"{remark}Tick {world.tick}. {place}. {news}",
             reward_breakdown=rewards,
@@ -148,5 +154,5 @@ class DispatchMini:
             info={"invalid_action": "invalid_action" in rewards},
             verifier_status=verdict,
             action_mask=tuple(name in legal for name in _TOOLS),
-            state=world.public_state() | {"total_reward": self._total},
+            state=world.public_state(self._visible_prep) | {"total_reward": self._total},
         )

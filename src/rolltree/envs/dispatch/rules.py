@@ -1,6 +1,6 @@
 """Places, couriers, orders and time. Rewards and words belong to the environments."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ class Order:
     store: str
     customer: str
     ready_at: int
+    placed_at: int = 0
+    due: int = 0
     carrier: str | None = None
     delivered: bool = False
 
@@ -32,6 +34,7 @@ class World:
     orders: list[Order]
     travel: Mapping[frozenset[str], int]
     max_ticks: int
+    stores: Sequence[str] = ()
     tick: int = 0
 
     @property
@@ -47,6 +50,9 @@ class World:
     def depart(self, courier: Courier, place: str) -> None:
         courier.destination = place
         courier.arrives_at = self.tick + self.travel[frozenset((courier.place, place))]
+
+    def open_orders(self) -> list[Order]:
+        return [o for o in self.orders if o.placed_at <= self.tick and not o.delivered]
 
     def status(self, order: Order) -> str:
         if order.carrier:
@@ -67,17 +73,20 @@ class World:
             return "in_progress"
         return "partial" if any(order.carrier for order in self.orders) else "timed_out"
 
-    def public_state(self) -> dict[str, Any]:
-        """What a dispatcher could know: nothing of when orders are ready or couriers arrive."""
-        return {
-            "tick": self.tick,
-            "max_ticks": self.max_ticks,
-            "couriers": [
-                {"name": c.name, "place": c.place, "destination": c.destination}
-                for c in self.couriers
-            ],
-            "orders": [
-                {"name": o.name, "store": o.store, "customer": o.customer, "status": self.status(o)}
-                for o in self.orders
-            ],
-        }
+    def public_state(self, visible_prep: bool) -> dict[str, Any]:
+        """What a dispatcher could know: nothing of orders to come, or of when couriers arrive."""
+        orders = [
+            {"name": o.name, "store": o.store, "customer": o.customer, "due": o.due}
+            | {"status": self.status(o)}
+            | ({"prep_remaining": self.prep_remaining(o)} if visible_prep else {})
+            for o in self.orders
+            if o.placed_at <= self.tick
+        ]
+        couriers = [
+            {"name": c.name, "place": c.place, "destination": c.destination} for c in self.couriers
+        ]
+        clock = {"tick": self.tick, "max_ticks": self.max_ticks}
+        return {**clock, "couriers": couriers, "orders": orders}
+
+    def prep_remaining(self, order: Order) -> int:
+        return max(0, order.ready_at - self.tick)

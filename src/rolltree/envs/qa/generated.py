@@ -6,7 +6,7 @@ from typing import Any
 import PIL.Image
 import PIL.ImageDraw
 
-from rolltree.envs import Task
+from rolltree.envs import FIRST_HELD_OUT_SEED, Task
 
 _NAMES = ("Ana", "Ben", "Carl", "Dora", "Eva", "Finn", "Gina", "Hugo", "Ida", "Jon", "Kim", "Leo")
 _THINGS = ("pens", "cups", "hats", "books", "keys", "coins", "eggs", "maps")
@@ -18,8 +18,13 @@ _COLOURS = {
     "purple": (140, 40, 180),
     "black": (10, 10, 10),
 }
-_CORNERS = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}
-_SIDE = 512
+_PLACES = {
+    f"{row} {column}": (x, y)
+    for row, y in (("top", 128), ("bottom", 384))
+    for column, x in (("left", 90), ("middle", 256), ("right", 422))
+}
+# Encoding an image is most of the work, so training asks many questions about a few.
+_TRAINING_IMAGES = 40
 
 
 def words(seed: int) -> Task:
@@ -33,21 +38,19 @@ def words(seed: int) -> Task:
 
 
 def shapes(seed: int) -> Task:
-    """Name the colour of one of four shapes, given its corner."""
-    draw = random.Random(seed)
-    image = PIL.Image.new("RGB", (_SIDE, _SIDE), "white")
+    """Name the colour of one of six shapes, given its place."""
+    draw = random.Random(seed if seed >= FIRST_HELD_OUT_SEED else seed % _TRAINING_IMAGES)
+    image = PIL.Image.new("RGB", (512, 512), "white")
     canvas = PIL.ImageDraw.Draw(image)
-    colours = dict(zip(_CORNERS, draw.sample(list(_COLOURS), 4), strict=True))
-    for corner, cell in _CORNERS.items():
-        x, y = (_SIDE // 4 + index * _SIDE // 2 + draw.randint(-30, 30) for index in cell)
-        circle = (x, y, draw.randint(50, 85))
-        sides = draw.choice((3, 4, 60))
-        canvas.regular_polygon(circle, sides, fill=_COLOURS[colours[corner]])
-    corner = draw.choice(list(_CORNERS))
-    question = f"What colour is the shape at the {corner}? Reply with one word."
+    colours = dict(zip(_PLACES, draw.sample(list(_COLOURS), len(_PLACES)), strict=True))
+    for place, (x, y) in _PLACES.items():
+        circle = (x + draw.randint(-12, 12), y + draw.randint(-30, 30), draw.randint(45, 68))
+        canvas.regular_polygon(circle, draw.choice((3, 4, 60)), fill=_COLOURS[colours[place]])
+    place = random.Random(f"question {seed}").choice(list(_PLACES))
+    question = f"What colour is the shape at the {place}? Reply with one word."
     content = [{"type": "image", "image": image}, {"type": "text", "text": question}]
     options = [f"{colour.capitalize()}." for colour in _COLOURS]
-    return _task(seed, content, colours[corner], options)
+    return _task(seed, content, colours[place], options)
 
 
 def _task(seed: int, content: Any, answer: str, options: list[str]) -> Task:

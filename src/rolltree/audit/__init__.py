@@ -1,0 +1,1 @@
+"""What the model would see in an environment, and what is wrong with it."""

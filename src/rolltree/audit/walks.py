@@ -1,0 +1,77 @@
+"""Episodes played through the loop that training uses, with every observation kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rolltree.chat.calls import write_line
+from rolltree.chat.replies import Action, ToolCall
+from rolltree.datasets import Task
+from rolltree.envs.protocol import Observation
+from rolltree.episodes import Episode
+from rolltree.rollout.actors import RandomActor, Situation
+from rolltree.rollout.loop import Stage, collect
+from rolltree.rollout.schedule import Job
+
+STOP = "I stop here."
+
+
+@dataclass
+class Walk:
+    """`observations[n]` follows n steps. `contexts[n]` is what the model sees before turn n."""
+
+    seed: int
+    observations: list[Observation] = field(default_factory=list)
+    actions: list[Action] = field(default_factory=list)
+    contexts: list[Situation] = field(default_factory=list)
+    refused: str | None = None
+    episode: Episode = field(init=False)
+    env: Any = None
+
+
+def name_of(action: Action) -> str:
+    return write_line(action) if isinstance(action, ToolCall) else action
+
+
+class _Walker(RandomActor):
+    def __init__(self, walk: Walk, plan: Sequence[Action], then: str, strict: bool) -> None:
+        self._walk, self._plan, self._then, self._strict = walk, plan, then, strict
+
+    async def choose(self, situation: Situation) -> Action:
+        walk, turn = self._walk, len(self._walk.contexts)
+        walk.contexts.append(situation)
+        action: Action = STOP
+        if turn < len(self._plan) or self._then == "repeat":
+            action = self._plan[min(turn, len(self._plan) - 1)]
+            legal = situation.legal_actions
+            if self._strict and legal is not None and action not in legal:
+                possible = ", ".join(map(name_of, legal))
+                walk.refused = f"{name_of(action)} is not legal; these are: {possible}"
+                action = STOP
+        elif self._then == "scripted":
+            action = await situation.expert()
+        elif self._then == "random":
+            action = await super().choose(situation)
+        walk.actions.append(action)
+        return action
+
+
+@dataclass(frozen=True)
+class Walks:
+    stage: Stage
+    tasks: Sequence[Task] | None
+
+    async def walk(
+        self, seed: int, plan: Sequence[Action] = (), then: str = "stop", *, strict: bool = False
+    ) -> Walk:
+        """Follow `plan`, and then stop, repeat its last action, or go on scripted or at random."""
+        walk = Walk(seed)
+
+        def make() -> Any:
+            walk.env = self.stage.factory()
+            return walk.env
+
+        stage = replace(self.stage, factory=make, watch=walk.observations.append)
+        job = Job("audit", seed, 1, self.tasks, seed % len(self.tasks) if self.tasks else 0)
+        ((walk.episode,),) = await collect(stage, _Walker(walk, plan, then, strict), [job])
+        return walk

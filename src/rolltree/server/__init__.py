@@ -1,0 +1,6 @@
+"""An environment as a service, and its clients."""
+
+from rolltree.server.client import AsyncClient, Client, ServerError
+from rolltree.server.running import serve, serving
+
+__all__ = ["AsyncClient", "Client", "ServerError", "serve", "serving"]

@@ -1,0 +1,135 @@
+"""The routes."""
+
+import asyncio
+import inspect
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response, WebSocket
+from fastapi.requests import HTTPConnection
+
+from rolltree.envs.hosting import EnvironmentFailed
+from rolltree.envs.registry import first_instance
+from rolltree.envs.remote import MAX_MESSAGE_BYTES
+from rolltree.envs.tools import tool_schemas
+from rolltree.server import openenv
+from rolltree.server.encoding import decode, encode
+from rolltree.server.sessions import Refusal, Sessions
+
+
+def build_app(sessions: Sessions, token: str | None) -> FastAPI:
+    example = first_instance(sessions.env, sessions.factory)
+    tools = tool_schemas(getattr(example, "tools", None))
+
+    async def admit(connection: HTTPConnection) -> None:
+        if connection.url.path == "/health":
+            return
+        given = connection.headers.get("authorization", "").encode()
+        if token and not secrets.compare_digest(given, f"Bearer {token}".encode()):
+            raise Refusal(401, "give the server's token as `Authorization: Bearer TOKEN`")
+        # Any page open in a browser can reach loopback, and browsers name the page.
+        if not token and "origin" in connection.headers:
+            raise Refusal(403, "a server without a token does not answer web pages")
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async def sweep() -> None:
+            while True:
+                await asyncio.sleep(min(sessions.idle_seconds, 10))
+                await sessions.expire()
+
+        sweeper = asyncio.create_task(sweep())
+        yield
+        sweeper.cancel()
+        for session in list(sessions.open.values()):
+            await session.close()
+
+    app = FastAPI(
+        title="rolltree",
+        version="1.0.0",
+        lifespan=lifespan,
+        dependencies=[Depends(admit)],
+        docs_url=None,
+        redoc_url=None,
+    )
+
+    @app.exception_handler(Refusal)
+    @app.exception_handler(EnvironmentFailed)
+    async def explain(_: HTTPConnection, failure: Exception) -> Response:
+        return _json({"detail": str(failure)}, getattr(failure, "status", 500))
+
+    @app.get("/health")
+    async def health() -> Response:
+        return _json({"status": "healthy", "sessions": len(sessions.open)})
+
+    @app.get("/metadata")
+    async def metadata() -> Response:
+        # Of a class in a file, not its path.
+        name = str(sessions.env.name).rpartition(":")[2]
+        about = {"name": name, "description": inspect.getdoc(type(example)) or name}
+        return _json(about | {"rolltree": {"protocol": 1, "expert": hasattr(example, "expert")}})
+
+    @app.get("/schema")
+    async def schema() -> Response:
+        return _json(openenv.SCHEMA)
+
+    @app.post("/mcp")
+    async def mcp(request: Request) -> Response:
+        return _json(await openenv.mcp(await _body(request), tools, None))
+
+    @app.websocket("/ws")
+    async def converse(socket: WebSocket) -> None:
+        await openenv.converse(socket, sessions, tools)
+
+    _add_session_routes(app, sessions)
+    return app
+
+
+def _add_session_routes(app: FastAPI, sessions: Sessions) -> None:
+    @app.post("/sessions", status_code=201)
+    async def create() -> Response:
+        return _json({"session_id": (await sessions.create()).id}, 201)
+
+    @app.post("/sessions/{session_id}/reset")
+    async def reset(session_id: str, request: Request) -> Response:
+        body, session = await _body(request), sessions.find(session_id)
+        async with session.lock:
+            return _json(await session.reset(body))
+
+    @app.post("/sessions/{session_id}/step")
+    async def step(session_id: str, request: Request) -> Response:
+        body, session = await _body(request), sessions.find(session_id)
+        if not isinstance(request_id := body.get("request_id", ""), str) or len(request_id) > 200:
+            raise Refusal(422, "request_id is text, of up to 200 characters")
+        async with session.lock:
+            return _json(await session.step(body.get("action"), request_id))
+
+    @app.get("/sessions/{session_id}/state")
+    async def state(session_id: str) -> Response:
+        return _json(sessions.find(session_id).state())
+
+    @app.get("/sessions/{session_id}/replay")
+    async def replay(session_id: str) -> Response:
+        return _json({"steps": sessions.find(session_id).history})
+
+    @app.delete("/sessions/{session_id}")
+    async def close(session_id: str) -> Response:
+        if session := sessions.open.get(session_id):
+            async with session.lock:
+                await session.close()
+        return _json({"closed": True})
+
+
+async def _body(request: Request) -> dict[str, Any]:
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_MESSAGE_BYTES:
+            raise Refusal(413, f"a request may have up to {MAX_MESSAGE_BYTES >> 20} MB")
+    return decode(bytes(body))
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    return Response(encode(value), status, media_type="application/json")

@@ -1,0 +1,136 @@
+"""One session on a rolltree server, sync or async. A request that got no reply is sent again."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any, Self
+
+import httpx
+
+from rolltree.chat.replies import Action
+from rolltree.envs import wire
+from rolltree.envs.remote import bearer
+from rolltree.errors import RunError, describe
+
+_PAUSES = (0.1, 0.5, 2.0)
+
+
+class ServerError(RunError):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        """The HTTP status: 429 for a full server, 404 for a lost session. None without a reply."""
+
+
+class Client:
+    def __init__(self, url: str, *, token: str | None = None, timeout: float = 120) -> None:
+        self._http = httpx.Client(base_url=url, headers=bearer(token), timeout=timeout)
+        self._session: str | None = None
+
+    def reset(
+        self, *, seed: int | None = None, config: Mapping[str, Any] | None = None
+    ) -> wire.RemoteObservation:
+        self._session = self._session or self._ask("POST", "")["session_id"]
+        body = {"seed": seed, "config": config}
+        return wire.observation_from_json(self._ask("POST", _path(self._session, "reset"), body))
+
+    def step(self, action: Action | Mapping[str, Any]) -> wire.RemoteObservation:
+        path = _path(self._session, "step")
+        return wire.observation_from_json(self._ask("POST", path, _step(action)))
+
+    def state(self) -> dict[str, Any]:
+        return self._ask("GET", _path(self._session, "state"))
+
+    def replay(self) -> list[dict[str, Any]]:
+        return self._ask("GET", _path(self._session, "replay"))["steps"]
+
+    def close(self) -> None:
+        try:
+            if session := self._session:
+                self._session = None
+                self._ask("DELETE", f"/{session}")
+        finally:
+            self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ask(self, method: str, path: str, body: Any = None, attempt: int = 0) -> Any:
+        try:
+            return _read(self._http.request(method, f"/sessions{path}", json=body))
+        except httpx.TransportError as error:
+            time.sleep(_pause(attempt, error))
+        return self._ask(method, path, body, attempt + 1)
+
+
+class AsyncClient:
+    def __init__(self, url: str, *, token: str | None = None, timeout: float = 120) -> None:
+        self._http = httpx.AsyncClient(base_url=url, headers=bearer(token), timeout=timeout)
+        self._session: str | None = None
+
+    async def reset(
+        self, *, seed: int | None = None, config: Mapping[str, Any] | None = None
+    ) -> wire.RemoteObservation:
+        self._session = self._session or (await self._ask("POST", ""))["session_id"]
+        path, body = _path(self._session, "reset"), {"seed": seed, "config": config}
+        return wire.observation_from_json(await self._ask("POST", path, body))
+
+    async def step(self, action: Action | Mapping[str, Any]) -> wire.RemoteObservation:
+        path = _path(self._session, "step")
+        return wire.observation_from_json(await self._ask("POST", path, _step(action)))
+
+    async def state(self) -> dict[str, Any]:
+        return await self._ask("GET", _path(self._session, "state"))
+
+    async def replay(self) -> list[dict[str, Any]]:
+        return (await self._ask("GET", _path(self._session, "replay")))["steps"]
+
+    async def close(self) -> None:
+        try:
+            if session := self._session:
+                self._session = None
+                await self._ask("DELETE", f"/{session}")
+        finally:
+            await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _ask(self, method: str, path: str, body: Any = None, attempt: int = 0) -> Any:
+        try:
+            return _read(await self._http.request(method, f"/sessions{path}", json=body))
+        except httpx.TransportError as error:
+            await asyncio.sleep(_pause(attempt, error))
+        return await self._ask(method, path, body, attempt + 1)
+
+
+def _path(session: str | None, what: str) -> str:
+    if session is None:
+        raise ServerError(f"call reset before {what}")
+    return f"/{session}/{what}"
+
+
+def _step(action: Action | Mapping[str, Any]) -> dict[str, Any]:
+    sent = action if isinstance(action, Mapping) else wire.action_to_json(action)
+    return {"action": sent, "request_id": uuid.uuid4().hex}
+
+
+def _pause(attempt: int, error: httpx.TransportError) -> float:
+    if attempt == len(_PAUSES):
+        raise ServerError(f"no reply from {error.request.url}: {describe(error)}") from error
+    return _PAUSES[attempt]
+
+
+def _read(response: httpx.Response) -> Any:
+    if response.is_success:
+        return response.json()
+    is_json = response.headers.get("content-type") == "application/json"
+    detail = response.json().get("detail") if is_json else response.text[:200]
+    raise ServerError(f"{response.status_code}: {detail}", response.status_code)

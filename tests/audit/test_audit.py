@@ -1,0 +1,105 @@
+import json
+from pathlib import Path
+
+import commands
+import pytest
+import tiny
+
+from rolltree import audit_environment, load_config
+from rolltree.server import serving
+
+FAULTY = Path(__file__).with_name("faulty.py")
+
+
+@pytest.fixture
+def config(model_folder):
+    def make(recipe="dispatch-mini", **settings):
+        return load_config(recipe, {"model.name": model_folder()} | settings)
+
+    return make
+
+
+def found(report):
+    assert report["ok"] == (not report["findings"])
+    return {finding["check"] for finding in report["findings"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "check", "words"),
+    [
+        ("NamesAHiddenField", "leak", "hidden field prep_remaining"),
+        ("NamesItLate", "leak", "hidden field ready_at"),
+        ("LeaksInATool", "leak", "hidden field prep_remaining"),
+        ("ShowsForbiddenText", "leak", "forbidden text"),
+        ("ShowsABareNumber", "leak", "Ticket 3"),
+        ("HintsLate", "leak", "Soon"),
+        ("LeaksThroughLegalActions", "leak", "legal actions"),
+        ("PartsDoNotSum", "labels", "sum of its parts"),
+        ("WrongMask", "labels", "mask"),
+        ("WrongTotal", "labels", "total_reward"),
+        ("UnknownLegalAction", "labels", "fly"),
+        ("RandomText", "determinism", "two episodes"),
+        ("RandomReward", "determinism", "two rewards"),
+        ("TooLong", "limit", "over the limit"),
+        ("PaysForStopping", "lazy", "stop at once"),
+        ("PaysForWaiting", "lazy", "repeat wait"),
+        ("Crashes", "error", "faulty.py, line"),
+    ],
+)
+def test_a_planted_fault_is_found(config, name, check, words):
+    report = audit_environment(config(**{"env.name": f"{FAULTY}:{name}"}), forbid=["password"])
+    assert any(words in f["message"] + f["text"] for f in report["findings"] if f["check"] == check)
+
+
+@pytest.mark.parametrize("recipe", ["dispatch-mini", "dispatch", "qa", "research", "vqa"])
+def test_the_built_in_environments_raise_no_alarm(config, model_folder, recipe):
+    model = {"model.name": model_folder("idefics3") if recipe == "vqa" else tiny.SMOL}
+    report = audit_environment(config(recipe, **model, **{"rollout.max_turns": 24}))
+    assert report["findings"] == []
+    assert bool(report["not_checked"]) != recipe.startswith("dispatch")
+
+
+@pytest.mark.parametrize(
+    ("change", "check"),
+    [
+        (("{{ m.content }}", "{{ m.content if m.role != 'system' else m.content[:9] }}"), "tools"),
+        (
+            (
+                "{{ m.content }}",
+                "{{ m.content | upper if m.role == 'assistant' and not loop.last else m.content }}",
+            ),
+            "history",
+        ),
+    ],
+)
+def test_a_faulty_template_is_found(config, tmp_path, change, check):
+    (tmp_path / "chat.jinja").write_text(tiny.CHATML.replace(*change))
+    assert check in found(
+        audit_environment(config(**{"model.chat_template": tmp_path / "chat.jinja"}))
+    )
+
+
+def test_a_served_environment_is_audited_alike(config):
+    with serving(config(**{"env.name": f"{FAULTY}:PartsDoNotSum"})) as url:
+        assert found(audit_environment(config(**{"env.name": url}))) == {"labels"}
+        options = {"env.name": url, "env.visible_prep": True}
+        assert "leak" in found(audit_environment(config(**options), hidden=["prep_remaining"]))
+
+
+def test_the_command(capsys, model_folder):
+    def run(*options):
+        return commands.run(
+            capsys, "audit", "dispatch-mini", "--set", f"model.name={model_folder()}", *options
+        )
+
+    done = run("--trl")
+    assert done.code == 0
+    assert all(
+        text in done.out for text in ("[[go_pickup<|im_end|>]]", "legal: wait", '"success": 1.0')
+    )
+    assert run("--set", "env.visible_prep=true").code == 0
+    assert run("--set", "env.visible_prep=true", "--hidden", "prep_remaining").code == 1
+    assert run("--plan", "wait,go_pickup {}").code == 0
+    illegal = run("--plan", "wait,dropoff", "--json")
+    (finding,) = json.loads(illegal.out)["findings"]
+    assert (illegal.code, finding["check"], finding["step"]) == (1, "plan", 1)
