@@ -1,5 +1,6 @@
 """The `rolltree` command. Each command imports its library code when it runs, to start fast."""
 
+import io
 import sys
 
 import typer
@@ -24,6 +25,8 @@ app.add_typer(reward.app, name="reward")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="rolltree")
     except RolltreeError as error:

@@ -33,10 +33,10 @@ class Served(Protocol):
 
 def serve(config: Served, *, port: int = 8000, **options: Any) -> None:
     """Serve the config's environment until interrupted. The options are those of `serving`."""
-    server, listener, url = _prepare(config, port=port, **options)
     _allow_many_sockets()
-    log.info(f"Serving {config.env.name} at {url}")
-    server.run([listener])
+    with serving(config, port=port, **options) as url, suppress(KeyboardInterrupt):
+        log.info(f"Serving {config.env.name} at {url}")
+        threading.Event().wait()
 
 
 @contextmanager
@@ -50,7 +50,18 @@ def serving(
     token: str | None = None,
 ) -> Iterator[str]:
     """Serve the config's environment from a thread. Yields its URL, once it answers."""
-    server, listener, url = _prepare(config, host, port, max_sessions, idle_seconds, token)
+    token = token or os.environ.get(TOKEN_VARIABLE)
+    if not token and not _is_loopback(host):
+        raise InputError(f"to serve on {host}, set a secret in {TOKEN_VARIABLE} for the clients.")
+    sessions = Sessions(config.env, config.rollout.tool_seconds, max_sessions, idle_seconds)
+    settings = uvicorn.Config(
+        build_app(sessions, token),
+        log_level="warning",
+        ws_max_size=MAX_MESSAGE_BYTES,
+        ws_per_message_deflate=False,
+        timeout_graceful_shutdown=2,
+    )
+    server, (listener, url) = uvicorn.Server(settings), _listen(host, port)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:
@@ -65,34 +76,14 @@ def serving(
         listener.close()
 
 
-def _prepare(
-    config: Served,
-    host: str = "127.0.0.1",
-    port: int = 0,
-    max_sessions: int = 1024,
-    idle_seconds: float = 600,
-    token: str | None = None,
-) -> tuple[uvicorn.Server, socket.socket, str]:
-    token = token or os.environ.get(TOKEN_VARIABLE)
-    if not token and not _is_loopback(host):
-        raise InputError(f"to serve on {host}, set a secret in {TOKEN_VARIABLE} for the clients.")
-    app = build_app(
-        Sessions(config.env, config.rollout.tool_seconds, max_sessions, idle_seconds), token
-    )
+def _listen(host: str, port: int) -> tuple[socket.socket, str]:
     family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise InputError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    settings = uvicorn.Config(
-        app,
-        log_level="warning",
-        ws_max_size=MAX_MESSAGE_BYTES,
-        ws_per_message_deflate=False,
-        timeout_graceful_shutdown=2,
-    )
-    return uvicorn.Server(settings), listener, f"http://{name}:{listener.getsockname()[1]}"
+    return listener, f"http://{name}:{listener.getsockname()[1]}"
 
 
 def _allow_many_sockets() -> None:

@@ -91,13 +91,13 @@ def _open_corpus(path: str) -> Corpus:
     table = open_table(path)
     title, text = (next(filter(None, map(table.find, names)), None) for names in (_TITLES, _TEXTS))
     if text is None:
-        found = ", ".join(table.columns)
+        found = ", ".join(table.columns) or "no rows"
         raise InputError(f"{path}: no column named {' or '.join(_TEXTS)}; found {found}.")
     bodies = table.column(text)
     titles = table.column(title) if title else [None] * len(bodies)
     for index, body in enumerate(bodies):
-        if not isinstance(body, str):
-            raise InputError(f"{table.where(index)}: {text} is not text.")
+        if not isinstance(body, str) or not body.strip():
+            raise InputError(f"{table.where(index)}: the document's {text} is empty, or no string.")
     named = (f"Document {i + 1}" if name is None else str(name) for i, name in enumerate(titles))
     return Corpus(zip(named, bodies, strict=True))
 
