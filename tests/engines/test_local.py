@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from rolltree.engines.cache import PrefixIndex
 from rolltree.engines.local import LocalEngine
 from rolltree.engines.protocol import OneOf, Request
+from rolltree.engines.turn import Turn
 from rolltree.envs import Observation
 from rolltree.episodes import FinishReason, Origin
 from rolltree.errors import RunError
@@ -108,6 +109,33 @@ def test_a_tight_memory_limit_changes_no_token(policy):
     assert tight.runner.pool.nbytes <= 0.025 * 2**20 < roomy.runner.pool.nbytes
     with pytest.raises(RunError, match=r"rollout\.cache_mb"):
         tiny.generate(tight, requests(1, most=500))
+
+
+@pytest.mark.parametrize("cache_mb", [None, 0.03])
+def test_drafts_save_passes_and_change_no_token(model_folder, monkeypatch, cache_mb):
+    policy = tiny.load(model_folder())
+    # Among three likely tokens, at a low temperature, runs recur and still go wrong at times.
+    favour(policy).head.bias[30:33] = 30
+    wanted = [Request(str(i), [tiny.prompt(20, 21 + i % 2)], i, 0.7, 80) for i in range(6)]
+    passes, guesses = [], []
+    policy.decoder.register_forward_hook(lambda *_: passes.append(1))
+    write = Turn.write
+
+    def spy(turn, drawn, drafts):
+        guesses.extend(a == b for a, (b, _) in zip(turn.draft, drawn, strict=False))
+        write(turn, drawn, drafts)
+
+    monkeypatch.setattr(Turn, "write", spy)
+    drafted = tiny.generate(LocalEngine(policy, cache_mb=cache_mb), wanted)
+    with_drafts = len(passes)
+    monkeypatch.setattr(Turn, "guess", lambda *_: None)
+    plain = tiny.generate(LocalEngine(policy, cache_mb=cache_mb), wanted)
+    assert set(guesses) == {True, False}
+    assert with_drafts < len(passes) - with_drafts
+    assert [s.token_ids for s in drafted] == [s.token_ids for s in plain]
+    for session in drafted:
+        expected = tiny.plain_logprobs(policy, session)[0].tolist()
+        assert tiny.recorded_logprobs(session).tolist() == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_prompt_longer_than_one_pass(policy):

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from rolltree.engines.drafts import Drafts
 from rolltree.engines.protocol import Request
 from rolltree.engines.runners import RowRunner, TreeRunner
 from rolltree.engines.turn import Turn, draw
@@ -18,6 +19,8 @@ from rolltree.models.policy import Policy, within_memory
 
 # A pass costs much the same for one turn as for many, so quick tools are worth a short wait.
 _PATIENCE_SECONDS = 0.03
+# Each token of a draft needs logits. With many turns, a pass has enough to do without drafts.
+_DRAFT_TOKENS, _PASS_DRAFT_TOKENS = 24, 192
 
 
 class LocalEngine:
@@ -34,6 +37,7 @@ class LocalEngine:
         self.runner = TreeRunner(policy, cache_mb) if policy.on_tree else RowRunner(policy)
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._packed: Forwards | None = None
+        self._drafts = Drafts()
         self._episodes: set[str] = set()
         self._turns: dict[Turn, asyncio.Future[None]] = {}
         self._arrived: dict[Turn, asyncio.Future[None]] = {}
@@ -63,9 +67,16 @@ class LocalEngine:
             await done
         return turn.spans()
 
+    def generate_now(self, request: Request) -> tuple[Span, ...]:
+        """One turn on its own, without an event loop. Its context stays cached for the next."""
+        turn = Turn(request, self._policy)
+        while turn.choice:
+            self._pass([turn])
+        return turn.spans()
+
     def rest(self) -> None:
         """Give back the memory that sampling holds. Call it before the weights change."""
-        self._packed = None
+        self._packed, self._drafts = None, Drafts()
         self.runner.clear()
         if self._policy.vision:
             self._policy.vision.forget(weights_changed=False)
@@ -96,16 +107,22 @@ class LocalEngine:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), patience)
 
-    @torch.inference_mode()
     def _step(self) -> None:
-        started, before = time.perf_counter(), self.runner.computed_tokens
-        self._packed = self._packed or packed_forwards(self._policy)
-        with overriding(self._packed), within_memory("rollout.cache_mb"):
-            ready, states = self.runner.step(list(self._turns))
-            draw(self._policy, ready, states)
-        for turn in ready:
+        for turn in self._pass(list(self._turns)):
             if turn.choice is None:
                 self._turns.pop(turn).set_result(None)
                 self._wait_until = time.monotonic() + _PATIENCE_SECONDS
-        kind = "prefill" if self.runner.computed_tokens - before > len(ready) else "decode"
+
+    @torch.inference_mode()
+    def _pass(self, turns: list[Turn]) -> list[Turn]:
+        started, before = time.perf_counter(), self.runner.computed_tokens
+        self._packed = self._packed or packed_forwards(self._policy)
+        for turn in turns if self._policy.on_tree else ():
+            turn.guess(self._drafts, min(_DRAFT_TOKENS, _PASS_DRAFT_TOKENS // len(turns)))
+        written = sum(1 + len(turn.draft) for turn in turns)
+        with overriding(self._packed), within_memory("rollout.cache_mb"):
+            ready, states = self.runner.step(turns)
+            draw(self._policy, ready, states, self._drafts)
+        kind = "prefill" if self.runner.computed_tokens - before > written else "decode"
         self.seconds[kind] += time.perf_counter() - started
+        return ready

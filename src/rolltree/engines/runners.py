@@ -26,6 +26,21 @@ class _Progress:
     path: Ints
 
 
+class _Pass:
+    """The tokens of one forward pass."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Row] = []
+        self.branches: list[Branch] = []
+        self.places: dict[int, int] = {}  # by slot
+
+    def add(self, row: Row, path: Ints, new: int) -> None:
+        start = len(self.places)
+        self.places |= {slot: start + i for i, slot in enumerate(path[-new:].tolist())}
+        self.pieces.append(row[len(path) - new : len(path)])
+        self.branches.append(Branch(path, new))
+
+
 class TreeRunner:
     def __init__(self, policy: Policy, cache_mb: float | None) -> None:
         self._policy, self._limited = policy, cache_mb is not None
@@ -38,33 +53,31 @@ class TreeRunner:
 
     def step(self, turns: Sequence[Turn]) -> tuple[list[Turn], Tensor]:
         """Read on in as many turns as fit. Returns those read to their end, with their states."""
-        pieces: list[Row] = []
-        branches: list[Branch] = []
-        computed: dict[int, int] = {}  # from a slot to its place in this pass
-        ready = []
+        work, admitting = _Pass(), True
+        ready: list[Turn] = []
+        wanted: list[int] = []
         self._running = {turn: self._running[turn] for turn in turns if turn in self._running}
-        budget, admitting = _PASS_TOKENS, True
         for turn in turns:
+            budget = _PASS_TOKENS - len(work.places)
             if turn not in self._running:
                 # Turns start in order, so that a long one is not passed over for ever.
                 admitting = admitting and budget > 0 and self._admit(turn)
                 if not admitting:
                     continue
-            new = self._extend(turn, max(budget, 1))
-            path = self._running[turn].path
-            if len(path) == len(turn.row):
+            progress, row = self._running[turn], turn.row
+            progress.node, progress.path = self._read(turn, row, max(budget, 1), work)
+            if len(path := progress.path) == len(row):
+                if turn.draft:
+                    row = row.followed_by(turn.draft)
+                    _, path = self._read(turn, row, len(turn.draft), work)
+                for end in range(len(turn.row), len(row) + 1):
+                    # A cached token has its keys and values, but not its state.
+                    if path[end - 1] not in work.places:
+                        work.add(row, path[:end], 1)
+                    wanted.append(work.places[path[end - 1]])
                 ready.append(turn)
-                # A cached token has its keys and values, but its state has to be computed again.
-                new = new or int(path[-1] not in computed)
-            if new:
-                start = len(computed)
-                computed |= {slot: start + i for i, slot in enumerate(path[-new:].tolist())}
-                pieces.append(turn.row[len(path) - new : len(path)])
-                branches.append(Branch(path, new))
-                budget -= new
-        hidden = self._forward(Row.join(pieces), branches, list(computed))
-        self.computed_tokens += len(computed)
-        return ready, hidden[[computed[self._running[turn].path[-1]] for turn in ready]]
+        self.computed_tokens += len(work.places)
+        return ready, self._forward(work)[wanted]
 
     def release(self, episode_id: str) -> None:
         self.index.release(episode_id)
@@ -90,19 +103,26 @@ class TreeRunner:
             self._running = running
         return turn in self._running
 
-    def _extend(self, turn: Turn, most: int) -> int:
-        progress = self._running[turn]
-        keys = turn.row.keys[len(progress.path) :].tolist()
+    def _read(self, turn: Turn, row: Row, most: int, work: _Pass) -> tuple[Node, Ints]:
+        """Follow the cache along the row, and add up to `most` tokens beyond it to the pass."""
+        progress, episode_id = self._running[turn], turn.request.episode_id
+        keys = row.keys[len(progress.path) :].tolist()
         node, cached = self.index.follow(progress.node, keys)
-        progress.node, new = self.index.grow(node, keys[len(cached) : len(cached) + most])
-        progress.path = np.concatenate([progress.path, np.array(cached + new, dtype=np.int64)])
-        self.index.hold(turn.request.episode_id, progress.node)
-        return len(new)
+        # This frees what was wrong of the last draft.
+        self.index.hold(episode_id, node)
+        node, new = self.index.grow(node, keys[len(cached) : len(cached) + most])
+        self.index.hold(episode_id, node)
+        path = np.concatenate([progress.path, np.array(cached + new, dtype=np.int64)])
+        if new:
+            work.add(row, path, len(new))
+        return node, path
 
-    def _forward(self, packed: Row, branches: list[Branch], slots: list[int]) -> Tensor:
+    def _forward(self, work: _Pass) -> Tensor:
+        policy = self._policy
         size = min(1 << self.index.slots_made.bit_length(), self.index.capacity)
-        store = partial(self.pool.write, self._policy.tensor(slots), size)
-        return self._policy.hidden(packed, TreeAttention(branches, self._policy.device, store))
+        store = partial(self.pool.write, policy.tensor(list(work.places)), size)
+        attention = TreeAttention(work.branches, policy.device, store)
+        return policy.hidden(Row.join(work.pieces), attention)
 
     @torch.inference_mode()
     def _bytes_a_token(self) -> int:

@@ -1,17 +1,18 @@
 """One turn in the making: what it may write next, what it has written, and how it is drawn."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rolltree.engines.drafts import CONTEXT, Drafts
 from rolltree.engines.protocol import Request
 from rolltree.episodes.record import Origin, Sampling, Span
 from rolltree.errors import RunError
-from rolltree.models.distribution import Choice, log_distributions
+from rolltree.models.distribution import Choice, logits_of
 from rolltree.models.policy import Policy
 
 
@@ -29,16 +30,39 @@ class Turn:
         self.limit = len(self.row) + request.max_new_tokens
         self.choice: Choice | None = None
         """What the next token is drawn from. None once the turn is over."""
-        self.random = np.random.default_rng(request.seed)
+        self.draft: list[int] = []
+        self._random = np.random.default_rng(request.seed)
+        self._uniforms: list[float] = []
         self._stop_ids, self._version = policy.chat.stop_ids, policy.version
         self._drawn: list[_Drawn] = []
         self._tokens: list[int] = []
         self._advance(0)
 
-    def write(self, token: int, logprob: float) -> None:
-        self._drawn.append(_Drawn(token, logprob, self.choice))
-        self._tokens.append(token)
-        self._advance(len(self._tokens) - 1)
+    def guess(self, drafts: Drafts, most: int) -> None:
+        """Only where the choice is free, and so the same for all the tokens ahead."""
+        if self.choice == Choice(self.request.temperature):
+            most = min(most, self.limit - len(self.row) - 1)
+            self.draft = drafts.guess(self.row.tokens[-CONTEXT:].tolist(), most, self._stop_ids)
+
+    def uniform(self, ahead: int) -> float:
+        """The random number of a token to come. It does not depend on drafts or on other turns."""
+        while len(self._uniforms) <= ahead:
+            self._uniforms.append(min(self._random.random(), 1 - 1e-7))
+        return self._uniforms[ahead]
+
+    def write(self, drawn: Sequence[tuple[int, float]], drafts: Drafts) -> None:
+        """Keep the tokens up to the first that is not the draft's."""
+        known, before = len(self._tokens), self.row.tokens[-CONTEXT:].tolist()
+        for (token, logprob), guessed in zip(drawn, [*self.draft, None], strict=True):
+            drafts.learn(before, token, logprob)
+            before.append(token)
+            self._drawn.append(_Drawn(token, logprob, self.choice))
+            self._tokens.append(token)
+            del self._uniforms[0]
+            if token != guessed:
+                break
+        self.draft = []
+        self._advance(known)
 
     def spans(self) -> tuple[Span, ...]:
         spans = []
@@ -71,20 +95,25 @@ class Turn:
         return Choice(request.temperature, None, self._stop_ids if early else ())
 
 
-def draw(policy: Policy, turns: Sequence[Turn], states: Tensor) -> None:
-    """Write one token to each turn, from its state. Each turn has its own random stream."""
-    choices = [turn.choice for turn in turns if turn.choice]
-    for members, ids, logprobs in log_distributions(policy, states, np.arange(len(turns)), choices):
+def draw(policy: Policy, turns: Sequence[Turn], states: Tensor, drafts: Drafts) -> None:
+    """Write to each turn from its states: that of its row, and one for each token of its draft."""
+    places = [(turn, ahead) for turn in turns for ahead in range(1 + len(turn.draft))]
+    choices = [turn.choice for turn, _ in places if turn.choice]
+    drawn: dict[int, tuple[int, float]] = {}
+    for members, ids, logits in logits_of(policy, states, np.arange(len(places)), choices):
+        logprobs = logits.log_softmax(-1)
         # One uniform number against the running sum, where `multinomial` draws one for every id.
-        totals = logprobs.exp().cumsum(-1)
+        totals = logprobs.exp().cumsum_(-1)
         if not totals[:, -1].isfinite().all():
             raise RunError("the model's logits are not finite. Try a lower train.learning_rate.")
-        uniform = [[min(turns[i].random.random(), 1 - 1e-7)] for i in members]
+        uniform = [[places[i][0].uniform(places[i][1])] for i in members]
         columns = torch.searchsorted(totals, policy.tensor(uniform) * totals[:, -1:], right=True)
         if any(greedy := [choices[i].temperature == 0 for i in members]):
             likeliest = logprobs.argmax(-1, keepdim=True)
             columns = torch.where(policy.tensor(greedy)[:, None], likeliest, columns)
-        tokens = columns[:, 0] if ids is None else ids[columns[:, 0]]
-        drawn = logprobs.gather(1, columns)[:, 0]
-        for index, token, logprob in zip(members, tokens.tolist(), drawn.tolist(), strict=True):
-            turns[index].write(token, logprob)
+        tokens = (columns[:, 0] if ids is None else ids[columns[:, 0]]).tolist()
+        values = logprobs.gather(1, columns)[:, 0].tolist()
+        drawn |= zip(members, zip(tokens, values, strict=True), strict=True)
+    results = (drawn[index] for index in range(len(places)))
+    for turn in turns:
+        turn.write(list(islice(results, 1 + len(turn.draft))), drafts)

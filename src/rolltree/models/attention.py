@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rolltree.models.tree import Branch, Ints
+from rolltree.models.tree import Branch, Ints, shared_length
 
 IMPLEMENTATION = "rolltree"
 
@@ -115,18 +115,21 @@ class _Block:
 
 def _group(branches: Sequence[Branch], size: int) -> Iterator[list[Branch]]:
     group: list[Branch] = []
-    tokens = 0
+    tokens = seen = 0
     for branch in branches:
         end = len(branch.path) - branch.new
         while end < len(branch.path):
             # Deep blocks are larger, which keeps the copies of their ancestors' keys linear.
             new = min(len(branch.path) - end, max(size, end // 4))
-            if group and (tokens + new > size or len(group) >= size // 16):
-                yield group
-                group, tokens = [], 0
             end += new
-            tokens += new
-            group.append(Branch(branch.path[:end], new))
+            path = branch.path[:end]
+            added = end - (shared_length(group[-1].path, path) if group else 0)
+            # Every token of a block is scored against all the places that any of them sees.
+            if group and (tokens + new > size or seen + added > 2 * end + 4 * size):
+                yield group
+                group, tokens, seen, added = [], 0, 0, end
+            tokens, seen = tokens + new, seen + added
+            group.append(Branch(path, new))
     yield group
 
 

@@ -1,7 +1,7 @@
 """The distribution over the next token. Sampling and training both get it from here."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,10 +26,10 @@ def choices_of(span: Span) -> list[Choice]:
     return [Choice(how.temperature, ids, how.barred) for ids in allowed]
 
 
-def log_distributions(
+def logits_of(
     policy: Policy, states: Tensor, index: Ints, choices: Sequence[Choice]
 ) -> Iterator[tuple[list[int], Tensor | None, Tensor]]:
-    """Yields indices of choices, sorted ids (None: all), and log-probabilities (choices, ids).
+    """Yields indices of choices, sorted ids (None: all), and tempered logits (choices, ids).
 
     `index` gives the place of each choice's state.
     Restricted choices come apart from free ones, as they need only a few rows of the output layer.
@@ -44,7 +44,39 @@ def log_distributions(
         temperatures = [choice.temperature or 1.0 for choice in chosen]
         if set(temperatures) != {1.0}:
             logits = logits / policy.tensor(temperatures)[:, None]
-        yield members, ids, logits.log_softmax(-1)
+        yield members, ids, logits
+
+
+def score(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-probability of each row's column, and each row's entropy."""
+    return _Score.apply(logits, columns[:, None])
+
+
+class _Score(torch.autograd.Function):
+    """By autograd, the same takes three times the passes over the whole vocabulary."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        every = logits.log_softmax(-1)
+        chosen = every.gather(1, columns)[:, 0]
+        # Barred ids are at minus infinity, and zero times that is NaN.
+        shares = every.clamp_(min=-1e4).exp()
+        terms = every.mul_(shares)
+        entropy = -terms.sum(-1)
+        ctx.save_for_backward(columns, shares, terms, entropy)
+        ctx.set_materialize_grads(False)
+        return chosen, entropy
+
+    @staticmethod
+    def backward(ctx: Any, of_chosen: Tensor | None, of_entropy: Tensor | None) -> Any:
+        columns, shares, terms, entropy = ctx.saved_tensors
+        of_chosen = (torch.zeros_like(entropy) if of_chosen is None else of_chosen)[:, None]
+        if of_entropy is None:
+            of_logits = shares * -of_chosen
+        else:
+            of_logits = shares * -(of_chosen + (of_entropy * entropy)[:, None])
+            of_logits.addcmul_(terms, -of_entropy[:, None])
+        return of_logits.scatter_add_(1, columns, of_chosen), None
 
 
 def _free(policy: Policy, states: Tensor, choices: list[Choice]) -> tuple[Tensor | None, Tensor]:
@@ -57,10 +89,12 @@ def _free(policy: Policy, states: Tensor, choices: list[Choice]) -> tuple[Tensor
 def _restricted(
     policy: Policy, states: Tensor, choices: list[Choice]
 ) -> tuple[Tensor | None, Tensor]:
-    sets = [np.array(choice.allowed) for choice in choices]
+    distinct: dict[tuple[int, ...] | None, int] = {}
+    rows = [distinct.setdefault(choice.allowed, len(distinct)) for choice in choices]
+    sets = [np.array(allowed) for allowed in distinct]
     union = np.unique(np.concatenate(sets))
     barred = np.ones((len(sets), len(union)), dtype=bool)
     for index, allowed in enumerate(sets):
         barred[index, np.searchsorted(union, allowed)] = False
     ids = policy.tensor(union)
-    return ids, policy.logits(states, ids).masked_fill(policy.tensor(barred), -torch.inf)
+    return ids, policy.logits(states, ids).masked_fill(policy.tensor(barred[rows]), -torch.inf)

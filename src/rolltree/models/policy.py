@@ -117,8 +117,10 @@ class Policy:
         """Float32 logits of the whole vocabulary, or of `ids` alone."""
         if not self.on_tree:
             logits = states.float().clone() if ids is None else states[:, ids].float()
-        elif ids is None or type(self.head) is not torch.nn.Linear:
-            logits = self._scaled(self.head(states)[:, slice(None) if ids is None else ids])
+        elif ids is None:
+            logits = self._scaled(self.head(states))
+        elif type(self.head) is not torch.nn.Linear:
+            logits = self._scaled(self.head(states)[:, ids])
         else:
             bias = None if self.head.bias is None else self.head.bias[ids]
             logits = self._scaled(linear(states, self.head.weight[ids], bias))

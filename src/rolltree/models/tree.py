@@ -90,11 +90,15 @@ def depth_first(rows: Sequence[Row]) -> list[tuple[int, int]]:
     result, previous = [], np.zeros(0, dtype=np.int64)
     for index in order:
         keys = rows[index].keys
-        common = min(len(keys), len(previous))
-        differences = np.flatnonzero(keys[:common] != previous[:common])
-        result.append((index, int(differences[0]) if len(differences) else common))
+        result.append((index, shared_length(keys, previous)))
         previous = keys
     return result
+
+
+def shared_length(first: Ints, second: Ints) -> int:
+    common = min(len(first), len(second))
+    differences = np.flatnonzero(first[:common] != second[:common])
+    return int(differences[0]) if len(differences) else common
 
 
 def distinct_tokens(rows: Sequence[Row]) -> int:

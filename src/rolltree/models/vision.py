@@ -14,6 +14,8 @@ from rolltree.chat.images import ImageCodec
 from rolltree.episodes.image import Image
 from rolltree.episodes.record import Span
 from rolltree.errors import InputError
+from rolltree.models.fused import fused_forwards
+from rolltree.models.overrides import overriding
 from rolltree.models.tree import Row
 
 _KEPT_BYTES = 256 << 20
@@ -25,6 +27,7 @@ class Vision:
     def __init__(self, model: Any, codec: ImageCodec, trainable: bool) -> None:
         self._model, self.codec, self._trainable = model, codec, trainable
         self._base = model.base_model
+        self._towers = [part for part in self._base.children() if part is not model.get_decoder()]
         self.axes = 3 if hasattr(self._base, "get_rope_index") else 1
         self.encoded = 0
         self.refusal: str | None = None
@@ -62,7 +65,8 @@ class Vision:
     def features(self, image: Image) -> Tensor:
         learning = self._trainable and torch.is_grad_enabled()
         if image.digest not in (self._graphs if learning else self._features):
-            with torch.inference_mode(False), torch.set_grad_enabled(learning):
+            fused = overriding({} if learning else fused_forwards(*self._towers))
+            with torch.inference_mode(False), torch.set_grad_enabled(learning), fused:
                 output = self._call(self._base.get_image_features, image, return_dict=True)
                 features = torch.cat([f.reshape(-1, f.shape[-1]) for f in output.pooler_output])
             self.encoded += 1

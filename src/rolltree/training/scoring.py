@@ -12,8 +12,8 @@ from transformers import GradientCheckpointingLayer
 
 from rolltree.episodes.record import Session
 from rolltree.errors import InputError, RunError
-from rolltree.models.distribution import Choice, choices_of, log_distributions
-from rolltree.models.lora import fused_forwards
+from rolltree.models.distribution import Choice, choices_of, logits_of, score
+from rolltree.models.fused import fused_forwards
 from rolltree.models.overrides import Forwards, overriding
 from rolltree.models.policy import Policy
 from rolltree.models.tree import Ints, Row, distinct_tokens, split_by_budget
@@ -63,7 +63,7 @@ class Batch:
         policy = self._policy
         most = _CHUNK_LOGITS.get(policy.device.type, _ACCELERATOR_CHUNK_LOGITS)
         size = max(128, most // policy.head.weight.shape[0])
-        fused = fused_forwards(policy.decoder)
+        fused, head = fused_forwards(policy.decoder), fused_forwards(policy.head)
         for tree in self._trees if policy.on_tree else [[i] for i in range(len(self._rows))]:
             rows = [self._rows[i] for i in tree]
             too_long = len(rows[0]) > self._budget and torch.is_grad_enabled()
@@ -73,7 +73,9 @@ class Batch:
             indices = np.concatenate([np.arange(*self._starts[i : i + 2]) for i in tree])
             for start in range(0, len(indices), size):
                 part = slice(start, start + size)
-                yield from self._read_out(leaf, index[part], indices[part])
+                with overriding(head if policy.on_tree else {}):
+                    chunks = list(self._read_out(leaf, index[part], indices[part]))
+                yield from chunks
             if leaf.grad is not None:
                 # Checkpointed layers run again here, and have to do just what they did before.
                 with overriding(fused):
@@ -91,14 +93,13 @@ class Batch:
     def _read_out(self, states: Tensor, index: Ints, indices: Ints) -> Iterator[Chunk]:
         policy = self._policy
         choices = [self._choices[i] for i in indices]
-        for members, ids, every in log_distributions(policy, states, index, choices):
+        for members, ids, logits in logits_of(policy, states, index, choices):
             tokens = policy.tensor(self._tokens[indices[members]])
             columns = tokens if ids is None else torch.searchsorted(ids, tokens)
-            logprobs = every.gather(1, columns[:, None])[:, 0]
+            logprobs, entropy = score(logits, columns)
             if not logprobs.isfinite().all():
                 raise RunError("a trained token has no finite log-probability under this model.")
-            # Barred ids are at minus infinity, and zero times that is NaN.
-            yield Chunk(indices[members], logprobs, -(every.exp() * every.clamp(min=-1e4)).sum(-1))
+            yield Chunk(indices[members], logprobs, entropy)
 
 
 def _checkpointed(policy: Policy) -> Forwards:

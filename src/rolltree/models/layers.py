@@ -1,0 +1,56 @@
+"""Recognising the layers that have a quicker form."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.activations import SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+
+class Projection(NamedTuple):
+    """A linear layer, with its LoRA if it has one."""
+
+    weight: Tensor  # (outputs, inputs)
+    bias: Tensor | None
+    down: Tensor | None = None  # (rank, inputs)
+    up: Tensor | None = None  # (outputs, rank)
+    scale: float = 0.0
+
+
+def projection(layer: Any) -> Projection | None:
+    """None for all but an ordinary linear layer, bare or under a single ordinary LoRA."""
+    if type(layer) is torch.nn.Linear:
+        return Projection(layer.weight, layer.bias)
+    if not hasattr(layer, "lora_A") or type(base := layer.base_layer) is not torch.nn.Linear:
+        return None
+    if layer.lora_variant or len(names := layer.active_adapters) != 1:
+        return None
+    down, up = layer.lora_A[names[0]], layer.lora_B[names[0]]
+    parts = base.weight, base.bias, down.weight, up.weight, layer.scaling[names[0]]
+    return Projection(*parts) if up.bias is None else None
+
+
+def projections(module: Any) -> dict[torch.nn.Module, Projection]:
+    if found := projection(module):
+        return {module: found}
+    children = () if hasattr(module, "base_layer") else module.children()
+    return {layer: p for child in children for layer, p in projections(child).items()}
+
+
+def gated_layers(module: Any) -> list[torch.nn.Module]:
+    """The gate, up and down layers of an MLP that does just what Llama's does. Otherwise none."""
+    if _runs_as(module, LlamaMLP) and isinstance(module.act_fn, torch.nn.SiLU | SiLUActivation):
+        return [module.gate_proj, module.up_proj, module.down_proj]
+    return []
+
+
+def is_rms_norm(module: Any) -> bool:
+    return _runs_as(module, LlamaRMSNorm)
+
+
+def _runs_as(module: Any, kind: Any) -> bool:
+    """transformers copies Llama's layers into other architectures, under other names."""
+    ours, theirs = getattr(type(module).forward, "__code__", None), kind.forward.__code__
+    parts = ("co_code", "co_names", "co_consts")
+    return all(getattr(ours, part, None) == getattr(theirs, part) for part in parts)
