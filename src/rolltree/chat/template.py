@@ -23,6 +23,8 @@ from rolltree.errors import InputError, describe
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from rolltree.chat.robot import RobotCodec
+
 log = logging.getLogger(__name__)
 
 _PROBE = "Zqprobe"
@@ -55,6 +57,7 @@ class Chat:
         template: str | None = None,
         stop_ids: Iterable[int] = (),
         images: ImageCodec | None = None,
+        robot: "RobotCodec | None" = None,
         options: Mapping[str, Any] | None = None,
         builtin_tools: bool = False,
     ) -> None:
@@ -73,6 +76,9 @@ class Chat:
         if not self.stop_ids:
             raise InputError("neither the chat template nor the tokenizer has an end token.")
         self.stops = any_of({self.codec.decode([i]) for i in self.stop_ids})
+        self.robot = robot
+        self.grammar = robot and robot.grammar(tokenizer.get_added_vocab(), self.stop_ids[0])
+        """For a robot's model, the restriction of a turn to one chunk of actions."""
         self._written: dict[str, tuple[int, ...]] = {}
         if not builtin_tools:
             self._adopt_native_tools()

@@ -20,7 +20,10 @@ BUILT_IN = {
     "dispatch": "rolltree.envs.dispatch.arena:Dispatch",
     "qa": "rolltree.envs.qa.environment:Questions",
     "research": "rolltree.envs.research.environment:Research",
+    "robot": "rolltree.envs.robot.environment:Robot",
+    "lerobot": "rolltree.envs.robot.recorded:RecordedRobot",
 }
+ROBOTS = ("robot", "lerobot")
 
 EnvFactory = Callable[[], Environment]
 

@@ -4,6 +4,9 @@ from pydantic import Field
 
 from rolltree.settings import Section
 
+SCRATCH = "scratch"
+"""As `model.name`, for a robot: a small model from random weights."""
+
 
 class ModelConfig(Section):
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"

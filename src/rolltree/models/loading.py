@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -17,8 +17,12 @@ from rolltree.chat.template import Chat
 from rolltree.errors import InputError, describe, did_you_mean
 from rolltree.files import atomic
 from rolltree.models import probe
-from rolltree.models.config import ModelConfig
+from rolltree.models.config import SCRATCH, ModelConfig
+from rolltree.models.heap import keep_freed_memory
 from rolltree.models.policy import Policy, longest_context
+
+if TYPE_CHECKING:
+    from rolltree.chat.robot import RobotCodec
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +48,18 @@ def load_chat(config: ModelConfig) -> Chat:
             template=template,
             stop_ids=_stop_ids(base, architecture, len(tokenizer)),
             images=processor and ImageCodec(processor),
+            robot=robot_codec(source),
             options=config.template_options,
             builtin_tools=config.tool_format == "builtin",
         )
+
+
+def robot_codec(name: str) -> "RobotCodec | None":
+    if not (path := Path(name, "robot.json")).is_file():
+        return None
+    from rolltree.chat.robot import RobotCodec
+
+    return RobotCodec.load(path)
 
 
 def model_limit(config: ModelConfig) -> int | None:
@@ -60,6 +73,8 @@ def model_limit(config: ModelConfig) -> int | None:
 def load_policy(config: ModelConfig, *, seed: int = 0, training: bool = True) -> Policy:
     chat = load_chat(config)
     device, dtype = _choose_hardware(config)
+    if device.type == "cpu":
+        keep_freed_memory()
     auto = (
         transformers.AutoModelForImageTextToText
         if chat.images
@@ -90,13 +105,18 @@ def load_policy(config: ModelConfig, *, seed: int = 0, training: bool = True) ->
 
 def save_policy(policy: Policy, folder: Path) -> None:
     """Write safetensors that plain transformers, or peft for an adapter, loads."""
-    chat = policy.chat
     with atomic(folder) as scratch:
         adapter = {"save_embedding_layers": False} if policy.network is not policy.model else {}
         policy.network.save_pretrained(scratch, **adapter)
-        (chat.images.processor if chat.images else chat.tokenizer).save_pretrained(scratch)
-        (scratch / "chat_template.jinja").write_text(chat.template, encoding="utf-8")
+        save_chat(policy.chat, scratch)
         (scratch / "README.md").unlink(missing_ok=True)
+
+
+def save_chat(chat: Chat, folder: Path) -> None:
+    (chat.images.processor if chat.images else chat.tokenizer).save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(chat.template, encoding="utf-8")
+    if chat.robot:
+        chat.robot.save(folder)
 
 
 def _choose_hardware(config: ModelConfig) -> tuple[torch.device, torch.dtype]:
@@ -121,6 +141,11 @@ def _choose_hardware(config: ModelConfig) -> tuple[torch.device, torch.dtype]:
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
+    if name == SCRATCH:
+        raise InputError(
+            f"model.name: `rolltree train robot` makes the model {SCRATCH}. "
+            "Name the model/ folder of such a run."
+        )
     try:
         yield
     except Exception as error:  # The hub, transformers and peft each raise kinds of their own.

@@ -13,6 +13,7 @@ from rolltree.envs.registry import environment_factory, first_instance
 from rolltree.envs.usercode import load_object
 from rolltree.errors import InputError, did_you_mean
 from rolltree.recipes.config import Config
+from rolltree.recipes.robot.equipment import equipped
 from rolltree.rollout.actors import Actor, ModelActor, RandomActor, ScriptedActor
 from rolltree.rollout.loop import Stage
 from rolltree.rollout.memory import structured_memory
@@ -69,7 +70,8 @@ def prepare_stage(config: Config) -> Callable[[Chat, int | None], Stage]:
                 f"rollout.max_new_tokens ({config.rollout.max_new_tokens}) leaves no room for a "
                 f"prompt in a window of {size} tokens."
             )
-        parts = (factory, chat, config.rollout, config.context, size, config.env.success_reward)
+        make = equipped(factory, config, chat)
+        parts = (make, chat, config.rollout, config.context, size, config.env.success_reward)
         return Stage(*parts, condenser, _summariser(config), config.deterministic)
 
     return stage

@@ -10,8 +10,10 @@ import tomli_w
 
 from rolltree.datasets import read_text
 from rolltree.envs.config import EnvConfig
+from rolltree.envs.registry import ROBOTS
 from rolltree.errors import InputError, did_you_mean
 from rolltree.models.config import ModelConfig
+from rolltree.recipes.robot.config import RobotConfig
 from rolltree.rollout.config import ContextConfig, EvalConfig, RolloutConfig
 from rolltree.settings import Section
 from rolltree.training.config import TrainConfig
@@ -20,8 +22,8 @@ MAX_CONFIG_BYTES = 1 << 20
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 
 _FILES = ("env.data", "env.eval_data", "env.corpus", "train.data", "model.chat_template")
-_FOLDERS_OR_NAMES = ("model.name", "context.summary_model")
-_CODE = ("env.name", "env.reward", "context.condenser")
+_FOLDERS_OR_NAMES = ("model.name", "context.summary_model", "env.folder", "robot.reward_model")
+_CODE = ("env.name", "env.reward", "context.condenser", "env.task", "env.expert")
 _CUTS_THE_TAIL = ("top_p", "top_k", "min_p")
 
 
@@ -36,9 +38,15 @@ class Config(Section):
     context: ContextConfig = ContextConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
+    robot: RobotConfig = RobotConfig()
 
     def to_toml(self) -> str:
-        return tomli_w.dumps(self.model_dump(exclude_none=True))
+        unused = {"robot"} if self.robot == RobotConfig() and not self.is_robot else set()
+        return tomli_w.dumps(self.model_dump(exclude_none=True, exclude=unused))
+
+    @property
+    def is_robot(self) -> bool:
+        return self.env.name in ROBOTS
 
 
 def load_config(source: str | Path, overrides: Iterable[str] | Mapping[str, Any] = ()) -> Config:
@@ -59,6 +67,10 @@ def load_config(source: str | Path, overrides: Iterable[str] | Mapping[str, Any]
             changes = tuned | changes
         if "train.data" in changes:
             settings.get("train", {}).pop("sft_steps", None)
+        if source == "robot" and _is_lerobot(changes.get("train.data")):
+            settings["env"] = {"name": "lerobot", "folder": str(changes.pop("train.data"))}
+            train = settings["train"]
+            train |= {"algorithm": "sft", "learning_rate": train.pop("sft_learning_rate")}
     for key, value in list(_paths_in(settings)):
         _put(settings, key, _anchored(key, value, path.parent))
     for key, value in changes.items():
@@ -88,6 +100,10 @@ def known_keys() -> dict[str, pydantic.fields.FieldInfo]:
         else:
             keys[name] = field
     return keys
+
+
+def _is_lerobot(path: Any) -> bool:
+    return isinstance(path, str | Path) and Path(path, "meta").expanduser().is_dir()
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -86,10 +86,11 @@ class Run:
         sft_rate = (
             train.learning_rate if train.sft_learning_rate is None else train.sft_learning_rate
         )
-        sampled = self._sampled if train.algorithm == "grpo" else self._scripted
-        batch = self._stored if self.examples else sampled
+        scripted = self._stored if self.examples and not train.data else self._scripted
+        stored = self._stored if train.data else scripted
+        batch = self._sampled if train.algorithm == "grpo" else stored
         phases = [
-            Phase("sft", range(1, warm + 1), sft_rate, self._scripted),
+            Phase("sft", range(1, warm + 1), sft_rate, scripted),
             Phase(train.algorithm, range(warm + 1, train.steps + 1), train.learning_rate, batch),
         ]
         return [phase for phase in phases if phase.steps]
@@ -168,7 +169,7 @@ class Run:
     async def _stored(self, step: int) -> tuple[Groups, dict[str, Any]]:
         assert self.examples is not None
         count = self.config.train.batch_size
-        first = (step - 1 - self.config.train.sft_steps) * count
+        first = (step - 1 - (self.config.train.sft_steps if self.config.train.data else 0)) * count
         at = [shuffled_index(first + i, self.examples.size, self.config.seed) for i in range(count)]
         window = window_size(self.config, self.policy.max_tokens)
         skip = self.config.rollout.long_prompts == "skip"

@@ -64,7 +64,12 @@ def open_run(
         checkpoint = Checkpoint.latest(folder.checkpoints)
         if checkpoint and checkpoint.step > config.train.steps:
             raise InputError(f"train.steps: {folder.path} is at step {checkpoint.step} already.")
-        policy = load_policy(config.model, seed=config.seed)
+        model = config.model
+        if config.is_robot and not examples:
+            from rolltree.recipes.robot.preparation import prepare_robot
+
+            model, examples = prepare_robot(config, folder.path, progress)
+        policy = load_policy(model, seed=config.seed)
         stage = build_stage(policy.chat, policy.max_tokens) if build_stage else None
         folder.rewind(checkpoint.step if checkpoint else 0)
         folder.begin("train", config, fingerprints)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from rolltree.chat.replies import Action, Reply, ToolCall
 from rolltree.chat.transcript import Transcript
-from rolltree.engines.protocol import Engine, OneOf, Request
+from rolltree.engines.protocol import Engine, OneOf, Request, Restriction
 from rolltree.episodes.record import Origin, Span
 from rolltree.errors import InputError
 
@@ -43,7 +43,8 @@ class ModelActor:
         return self.engine.serving(episode_id)
 
     async def act(self, situation: Situation) -> tuple[Span, ...]:
-        restriction = None
+        grammar = situation.transcript.chat.grammar
+        restriction: Restriction | None = grammar if self.legal_actions_only else None
         if self.legal_actions_only and situation.legal_actions:
             turns = [situation.tokens_of(action) for action in situation.legal_actions]
             if (longest := max(map(len, turns))) > situation.max_new_tokens:
@@ -78,6 +79,8 @@ class ScriptedActor:
 
 class RandomActor(ScriptedActor):
     async def choose(self, situation: Situation) -> Action:
+        if robot := situation.transcript.chat.robot:
+            return robot.random_reply(situation.seed)
         functions = [tool["function"] for tool in situation.transcript.tools]
         actions = situation.legal_actions or [
             ToolCall(f["name"]) for f in functions if not f.get("parameters", {}).get("required")

@@ -41,6 +41,8 @@ class RolloutConfig(Section):
 class ContextConfig(Section):
     max_tokens: int | None = Field(default=None, ge=16)
     """The longest session. By default 16,000, or the model's limit if that is lower."""
+    history: bool = True
+    """Without it, each turn is a session of its own: the task, and the latest observation."""
     condenser: str = "last_turns"
     """`last_turns`, `memory`, `summary`, `file.py:function`, or `none` to end a full episode."""
     keep_turns: int = Field(default=4, ge=1)

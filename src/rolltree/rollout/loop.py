@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rolltree.chat.plain import append_content
 from rolltree.chat.replies import Action, Reply, tool_message
 from rolltree.chat.template import Chat
 from rolltree.chat.transcript import Transcript
@@ -135,8 +136,17 @@ class _Play:
                 return FinishReason.TRUNCATED
             if self.counts["turns"] >= limits.max_turns:
                 return FinishReason.MAX_TURNS
-            if not await window.answer(answers):
+            if not await self._go_on(window, answers):
                 return FinishReason.CONTEXT_FULL
+
+    async def _go_on(self, window: Window, answers: list[Message]) -> bool:
+        if self.stage.context.history:
+            return await window.answer(answers)
+        shown = {"content": self.observation.content}
+        # A call that was refused left the observation as it was, and the model has to hear why.
+        if (last := answers[-1]["content"]) is not self.observation.content:
+            shown = append_content(shown, last, "\n")
+        return window.start_over(opening(self.env.system_prompt, self.task, shown["content"]))
 
     async def _answer(self, reply: Reply, message: Message) -> list[Message]:
         if reply.problem:
@@ -157,6 +167,7 @@ class _Play:
         self.observation = await self.env.step(action)
         self.stage.watch(self.observation)
         self.rewards.append(self.observation.reward_breakdown)
+        self.counts["invalid_actions"] += bool(self.observation.info.get("invalid_action"))
         self.counts["tool_errors"] += bool(self.observation.info.get("tool_error"))
         return self.observation.content
 

@@ -87,6 +87,12 @@ class Window:
             self.transcript = following
         return following is not None
 
+    def start_over(self, messages: Sequence[Message]) -> bool:
+        """Go on in a new session that holds just `messages`. False if they do not fit."""
+        self.close()
+        self.transcript = Transcript.start(self._chat, messages, self._tools)
+        return len(self.transcript) <= self._room
+
     async def _condensed(self) -> Transcript | None:
         self._counts["condensings"] += 1
         keep = max(1, min(self._config.keep_turns, len(self._exchanges) - 1))

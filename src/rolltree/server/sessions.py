@@ -15,7 +15,7 @@ from rolltree.envs import wire
 from rolltree.envs.config import EnvConfig
 from rolltree.envs.hosting import EnvironmentFailed, HostedEnvironment
 from rolltree.envs.protocol import FIRST_HELD_OUT_SEED
-from rolltree.envs.registry import environment_factory, with_client_options
+from rolltree.envs.registry import ROBOTS, environment_factory, with_client_options
 from rolltree.envs.tools import objection
 from rolltree.errors import InputError
 
@@ -35,6 +35,8 @@ class Refusal(Exception):
 class Sessions:
     def __init__(self, env: EnvConfig, seconds: float, most: int, idle_seconds: float) -> None:
         self.env, self.seconds, self.idle_seconds, self._most = env, seconds, idle_seconds, most
+        if env.name in ROBOTS:
+            raise InputError("env.name: a robot speaks in one model's tokens, and is not served.")
         self.factory = environment_factory(env)
         self.open: dict[str, Session] = {}
         self._splits: Sequence[Sequence[Task]] | None = None

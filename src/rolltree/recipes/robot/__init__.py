@@ -1,0 +1,1 @@
+"""From demonstrations to a model that speaks in action tokens, and from that model to actions."""

@@ -1,0 +1,101 @@
+"""What comes before a robot run's first step: demonstrations, a tokenizer, and a model for both."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from rolltree.actions import fit_tokenizer
+from rolltree.chat.robot import RobotCodec, StateBins
+from rolltree.chat.template import Chat
+from rolltree.envs.registry import environment_factory
+from rolltree.envs.robot.demonstrations import Demonstrations
+from rolltree.episodes.record import Episode
+from rolltree.errors import InputError
+from rolltree.models.config import SCRATCH, ModelConfig
+from rolltree.models.loading import robot_codec
+from rolltree.models.vocabulary import add_robot_words, save_scratch_model
+from rolltree.recipes.config import Config
+from rolltree.recipes.offline import Examples
+from rolltree.recipes.progress import Progress
+from rolltree.recipes.robot.config import RobotConfig
+from rolltree.rollout.demonstrations import demonstrate
+from rolltree.rollout.prompts import opening
+
+_MOST_STATE_WORDS = 100_000
+_KEPT_EXAMPLES = 200_000
+
+
+def prepare_robot(
+    config: Config, run: Path, progress: Progress
+) -> tuple[ModelConfig, Examples | None]:
+    """The model to train, which has action tokens, and the examples for its SFT."""
+    robot, model, start = config.robot, config.model, run / "start"
+    if start.exists():
+        model = model.model_copy(update={"name": str(start)})
+    codec = None if model.name == SCRATCH else robot_codec(model.name)
+    teaches = config.train.sft_steps or config.train.algorithm == "sft"
+    if codec and not teaches:
+        return model, None
+
+    progress.begin("Collecting demonstrations", robot.demonstrations)
+    horizon = (codec and codec.chunks.time_horizon) or robot.horizon
+    shown: Demonstrations = environment_factory(config.env)().demonstrate(  # type: ignore[attr-defined]
+        robot.demonstrations, horizon, robot.noise, config.seed, progress.advance
+    )
+    if not shown.moments:
+        raise InputError(f"robot.horizon: no demonstration has {horizon} steps in a row.")
+    if codec is None:
+        progress.begin("Fitting the action tokenizer")
+        codec = _fit(shown, robot)
+        if model.name == SCRATCH:
+            save_scratch_model(start, codec, robot.width, robot.layers, config.seed)
+        else:
+            add_robot_words(model, codec, start, config.seed)
+        model = model.model_copy(update={"name": str(start), "chat_template": None})
+    return model, _examples(shown, codec) if teaches else None
+
+
+def _fit(shown: Demonstrations, robot: RobotConfig) -> RobotCodec:
+    first, states = shown.moments[0], None
+    if first.state is not None:
+        columns = robot.state_columns or shown.columns or range(len(first.state))
+        if outside := [c for c in columns if not 0 <= c < len(first.state)]:
+            raise InputError(f"robot.state_columns: no column {outside[0]} of {len(first.state)}.")
+        values = np.array([moment.state for moment in shown.moments])
+        states = StateBins.fit(values, sorted(set(columns)), robot.state_bins)
+        if not 0 < len(states.columns) * states.bins <= _MOST_STATE_WORDS:
+            raise InputError(
+                f"robot.state_columns: {len(states.columns)} columns change, and their bins must "
+                f"make 1 to {_MOST_STATE_WORDS:,} tokens. For pixels, set env.observe=camera."
+            )
+    chunks = np.array([moment.chunk for moment in shown.moments], dtype=np.float64)
+    own = {"phrases": {"target_rmse"}, "bins": set()}.get(robot.method, {"scale"})
+    try:
+        settings = robot.model_dump(include={"vocab_size", *own})
+        tokenizer = fit_tokenizer(chunks, robot.method, **settings)
+    except InputError as error:
+        raise InputError(f"[robot]: {error}") from error
+    tasks = list(dict.fromkeys(moment.task for moment in shown.moments))
+    bounds = shown.low.tolist(), shown.high.tolist()
+    return RobotCodec(tokenizer, states, first.frame is not None, *bounds, tasks)
+
+
+def _examples(shown: Demonstrations, codec: RobotCodec) -> Examples:
+    @lru_cache(maxsize=_KEPT_EXAMPLES)
+    def example(index: int, chat: Chat) -> Episode:
+        moment = shown.moments[index]
+        prompt = opening(moment.task, None, codec.show(moment.state, moment.frame))
+        reply = {"role": "assistant", "content": codec.write(moment.chunk)}
+        return replace(demonstrate(chat, f"moment-{index}", prompt, [reply]), messages=())
+
+    def read(indices: Sequence[int], chat: Chat) -> list[list[Episode]]:
+        return [[example(index, chat)] for index in indices]
+
+    digest = hashlib.sha256()
+    for moment in shown.moments:
+        digest.update(moment.chunk.tobytes())
+    return Examples(len(shown.moments), digest.hexdigest()[:16], read)
