@@ -1,6 +1,6 @@
 """Times a whole GRPO step, sampling and update, in rolltree and in TRL, on this machine's CPU.
 
-    python benchmarks/speed.py [WORKLOAD ...] [--steps 5] [--trl-steps 2] [--trl-micro-batches 1 2 4]
+    python benchmarks/speed.py [WORKLOAD ...] [--trl-micro-batches 1 2 4]
 
 Each side runs in a process of its own, one after the other. The first step is not timed, nor is
 one with a group that has equal rewards, or fewer than 4 distinct episodes.

@@ -9,14 +9,25 @@ if TYPE_CHECKING:
     from rolltree.recipes.config import Config, load_config
     from rolltree.recipes.evaluation import evaluate
     from rolltree.recipes.progress import Progress
+    from rolltree.recipes.robot.driver import RobotPolicy
     from rolltree.recipes.training import train
 
-__all__ = ["Config", "Progress", "audit_environment", "evaluate", "export", "load_config", "train"]
+__all__ = [
+    "Config",
+    "Progress",
+    "RobotPolicy",
+    "audit_environment",
+    "evaluate",
+    "export",
+    "load_config",
+    "train",
+]
 
 # Imported on first use, so that `rolltree --help` and the action tokenizers start without them.
 _HOMES = {
     "Config": "recipes.config",
     "Progress": "recipes.progress",
+    "RobotPolicy": "recipes.robot.driver",
     "audit_environment": "recipes.auditing",
     "evaluate": "recipes.evaluation",
     "export": "interop.export",
