@@ -1,10 +1,12 @@
 import numpy as np
+import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rolltree.episodes import Origin, Span
-from rolltree.models.tree import Row, Tree, distinct_tokens, split_by_budget
+from rolltree.models.passes import plan
+from rolltree.models.tree import Row, Tree, distinct_tokens
 
 token_rows = st.lists(
     st.lists(st.sampled_from([0, 1, 256, 70_000]), min_size=1, max_size=8), min_size=1, max_size=12
@@ -27,12 +29,31 @@ def test_a_tree_holds_each_distinct_prefix_once(lists):
     assert new.tolist() == list(range(len(tree.packed)))
 
 
-@given(token_rows, st.integers(1, 20))
-def test_a_split_keeps_every_row_and_the_budget(lists, budget):
-    trees = split_by_budget([Row.of_text(tokens) for tokens in lists], budget)
-    assert sorted(i for tree in trees for i in tree) == list(range(len(lists)))
-    for tree in trees:
-        assert len(tree) == 1 or len(prefixes([lists[i] for i in tree])) <= budget
+@given(token_rows, st.integers(1, 20), st.booleans())
+def test_passes_cover_every_token_once_within_the_budget(lists, budget, trunks):
+    covered = [[] for _ in lists]
+
+    def walk(work, held):
+        own = prefixes([lists[i][: work.stop] for i in work.rows])
+        assert work.tokens == sum(len(prefix) > work.start for prefix in own) > 0
+        held += 0 if work.checkpointed else work.tokens
+        assert held <= budget
+        assert not work.checkpointed or max(len(lists[i]) for i in work.rows) > budget
+        for i in work.rows:
+            covered[i] += lists[i][work.start : work.stop]
+        for above in work.above:
+            walk(above, held)
+
+    for work in plan([Row.of_text(tokens) for tokens in lists], budget, trunks=trunks):
+        assert trunks or not work.above
+        walk(work, 0)
+    assert covered == lists
+
+
+@pytest.mark.parametrize("budget", [200, 600, 1024])
+def test_a_long_prefix_is_computed_once_however_the_tree_is_split(budget):
+    rows = [Row.of_text([7] * 450 + [n // 4] * 100 + [9 + n] * 40) for n in range(16)]
+    assert sum(work.all_tokens for work in plan(rows, budget)) == distinct_tokens(rows)
 
 
 def test_nothing_is_shared_from_a_different_image_on(model_folder):

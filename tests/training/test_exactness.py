@@ -93,7 +93,7 @@ def test_long_branching_episodes_span_many_attention_blocks(model_folder, name):
     sessions = sample(policy, DispatchMini, temperature=3.0, size=6, seeds=(0, 1))
     assert max(map(len, sessions)) > 300
     check_logprobs(policy, sessions)
-    check_gradients(policy, sessions, budgets=(10_000, 600))
+    check_gradients(policy, sessions, budgets=(10_000, 600, 100))
 
 
 @pytest.mark.parametrize(

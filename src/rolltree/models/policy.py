@@ -14,7 +14,7 @@ from rolltree.chat.template import Chat
 from rolltree.episodes.record import Span
 from rolltree.errors import InputError, RunError
 from rolltree.models import attention
-from rolltree.models.attention import TreeAttention
+from rolltree.models.attention import KeyValueStore, TreeAttention
 from rolltree.models.tree import Ints, Row, Tree
 from rolltree.models.vision import Vision
 
@@ -83,16 +83,25 @@ class Policy:
             text, start = [], int(pieces[-1].positions.max()) + 1
         return Row.join([*pieces, Row.of_text(text, start, axes)])
 
-    def states(self, rows: Sequence[Row], places: Sequence[Ints]) -> tuple[Tensor, Ints]:
-        """The distinct states at `places` in each row, and for each place the index of its own."""
+    def states(
+        self,
+        rows: Sequence[Row],
+        places: Sequence[Ints],
+        start: int = 0,
+        store: KeyValueStore | None = None,
+    ) -> tuple[Tensor, Ints]:
+        """The distinct states at `places` in each row, and for each place the index of its own.
+
+        On a tree, `store` has the keys and values of the first `start` tokens.
+        """
         if not self.on_tree:
             states = torch.cat([self.plain(r, p)[0] for r, p in zip(rows, places, strict=True)])
             return states, np.arange(len(states))
-        tree = Tree.of(rows)
+        tree = Tree.of(rows, start)
         packed = np.concatenate([path[p] for path, p in zip(tree.paths, places, strict=True)])
         distinct, index = np.unique(packed, return_inverse=True)
-        hidden = self.hidden(tree.packed, TreeAttention(tree.branches, self.device))
-        return hidden[self.tensor(distinct)], index
+        hidden = self.hidden(tree.packed, TreeAttention(tree.branches, self.device, store))
+        return hidden[self.tensor(distinct - start)], index
 
     def hidden(self, packed: Row, tree_attention: TreeAttention) -> Tensor:
         output = self.decoder(

@@ -65,15 +65,17 @@ class Tree:
     rows: Sequence[Row]
     packed: Row
     paths: list[Ints]
-    """For each row, the place in `packed` of each of its tokens."""
+    """For each row, the place of each of its tokens."""
     branches: list[Branch]
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> Self:
-        previous = np.zeros(0, dtype=np.int64)
+    def of(cls, rows: Sequence[Row], start: int = 0) -> Self:
+        """The first `start` tokens, which all rows share, have places but are not packed."""
+        previous = np.arange(start)
         paths = [previous] * len(rows)
-        pieces, branches, size = [], [], 0
-        for index, shared in depth_first(rows):
+        pieces, branches, size = [], [], start
+        for index, alike in depth_first(rows):
+            shared = max(alike, start)
             new = len(rows[index]) - shared
             previous = np.concatenate([previous[:shared], np.arange(size, size + new)])
             paths[index] = previous
@@ -103,16 +105,3 @@ def shared_length(first: Ints, second: Ints) -> int:
 
 def distinct_tokens(rows: Sequence[Row]) -> int:
     return sum(len(rows[index]) - shared for index, shared in depth_first(rows))
-
-
-def split_by_budget(rows: Sequence[Row], budget: int) -> list[list[int]]:
-    """Indices of rows, in trees of at most `budget` distinct tokens. A longer row stands alone."""
-    trees: list[list[int]] = []
-    size = 0
-    for index, shared in depth_first(rows):
-        size += len(rows[index]) - shared
-        if not trees or size > budget:
-            trees.append([])
-            size = len(rows[index])
-        trees[-1].append(index)
-    return trees

@@ -15,8 +15,9 @@ from rolltree.errors import InputError, RunError
 from rolltree.models.distribution import Choice, choices_of, logits_of, score
 from rolltree.models.fused import fused_forwards
 from rolltree.models.overrides import Forwards, overriding
+from rolltree.models.passes import Pass, Trunks, plan
 from rolltree.models.policy import Policy
-from rolltree.models.tree import Ints, Row, distinct_tokens, split_by_budget
+from rolltree.models.tree import Ints, Row
 
 # The logits that exist at one time, which for a large vocabulary outweigh all else.
 _CHUNK_LOGITS = {"cpu": 4 << 20}
@@ -32,8 +33,13 @@ class Chunk:
 
 
 class Batch:
-    def __init__(self, policy: Policy, sessions: Sequence[Session], budget: int) -> None:
-        self._policy, self._budget = policy, budget
+    def __init__(
+        self, policy: Policy, sessions: Sequence[Session], budget: int, *, sharded: bool = False
+    ) -> None:
+        """`sharded` weights are whole only inside their layer's own call, so nothing is fused.
+        All ranks then take their passes in step, each forward and backward, so there are no trunks.
+        """
+        self._policy = policy
         self._rows: list[Row] = []
         self._places: list[Ints] = []
         self._choices: list[Choice] = []
@@ -51,37 +57,23 @@ class Batch:
         self._tokens = np.concatenate(tokens)
         self.sizes = [len(places) for places in self._places]
         self._starts = np.cumsum([0, *self.sizes])
-        self._trees = split_by_budget(self._rows, budget)
         self.row_tokens = sum(map(len, self._rows))
-        self.computed_tokens = self.row_tokens
+        self._passes = [
+            Pass([i], 0, len(row), len(row), len(row) > budget) for i, row in enumerate(self._rows)
+        ]
         if policy.on_tree:
-            subtrees = ([self._rows[i] for i in tree] for tree in self._trees)
-            self.computed_tokens = sum(map(distinct_tokens, subtrees))
+            self._passes = plan(self._rows, budget, trunks=not sharded)
+        self.passes = len(self._passes)
+        self.computed_tokens = sum(each.all_tokens for each in self._passes)
+        self._fused = {} if sharded else fused_forwards(policy.decoder)
+        self._fused_head = fused_forwards(policy.head) if policy.on_tree else {}
 
     def chunks(self) -> Iterator[Chunk]:
-        """Call `backward` on a loss of each chunk. The layers below get its sum, once a tree."""
-        policy = self._policy
-        most = _CHUNK_LOGITS.get(policy.device.type, _ACCELERATOR_CHUNK_LOGITS)
-        size = max(128, most // policy.head.weight.shape[0])
-        fused, head = fused_forwards(policy.decoder), fused_forwards(policy.head)
-        for tree in self._trees if policy.on_tree else [[i] for i in range(len(self._rows))]:
-            rows = [self._rows[i] for i in tree]
-            too_long = len(rows[0]) > self._budget and torch.is_grad_enabled()
-            with overriding(fused), overriding(_checkpointed(policy) if too_long else {}):
-                states, index = policy.states(rows, [self._places[i] for i in tree])
-            leaf = states.detach().requires_grad_(states.requires_grad)
-            indices = np.concatenate([np.arange(*self._starts[i : i + 2]) for i in tree])
-            for start in range(0, len(indices), size):
-                part = slice(start, start + size)
-                with overriding(head if policy.on_tree else {}):
-                    chunks = list(self._read_out(leaf, index[part], indices[part]))
-                yield from chunks
-            if leaf.grad is not None:
-                # Checkpointed layers run again here, and have to do just what they did before.
-                with overriding(fused):
-                    states.backward(leaf.grad)
-        if policy.vision:
-            policy.vision.backward()
+        """Call `backward` on a loss of each chunk. The layers below get its sum, once a pass."""
+        for each in self._passes:
+            yield from self._run(each, None)
+        if self._policy.vision:
+            self._policy.vision.backward()
 
     @torch.no_grad()
     def logprobs(self) -> list[np.ndarray]:
@@ -89,6 +81,34 @@ class Batch:
         for chunk in self.chunks():
             values[chunk.indices] = chunk.logprobs.cpu().numpy()
         return np.split(values, self._starts[1:-1])
+
+    def _run(self, work: Pass, below: Trunks | None) -> Iterator[Chunk]:
+        policy, trunks = self._policy, Trunks(below, keep=bool(work.above))
+        rows = [self._rows[i][: work.stop] for i in work.rows]
+        spans = {i: np.searchsorted(self._places[i], [work.start, work.stop]) for i in work.rows}
+        places = [self._places[i][first:last] for i, (first, last) in spans.items()]
+        indices = np.concatenate([self._starts[i] + np.arange(*span) for i, span in spans.items()])
+        again = _checkpointed(policy) if work.checkpointed and torch.is_grad_enabled() else {}
+        with overriding(self._fused), overriding(again):
+            states, index = policy.states(rows, places, work.start, trunks)
+
+        leaf = states.detach().requires_grad_(states.requires_grad)
+        most = _CHUNK_LOGITS.get(policy.device.type, _ACCELERATOR_CHUNK_LOGITS)
+        size = max(128, most // policy.head.weight.shape[0])
+        for start in range(0, len(indices), size):
+            part = slice(start, start + size)
+            with overriding(self._fused_head):
+                chunks = list(self._read_out(leaf, index[part], indices[part]))
+            yield from chunks
+        for above in work.above:
+            yield from self._run(above, trunks)
+        if summed := [
+            (x, g) for x, g in [(states, leaf.grad), *trunks.gradients()] if g is not None
+        ]:
+            # Checkpointed layers run again here, and have to do just what they did before.
+            with overriding(self._fused):
+                torch.autograd.backward([x for x, _ in summed], [g for _, g in summed])
+        trunks.release()
 
     def _read_out(self, states: Tensor, index: Ints, indices: Ints) -> Iterator[Chunk]:
         policy = self._policy
