@@ -9,7 +9,9 @@ from rolltree.server.sessions import Refusal
 
 def decode(text: str | bytes) -> dict[str, Any]:
     try:
-        value = json.loads(text or "{}", parse_constant=_refuse)
+        value = _DECODER.decode(
+            (text if isinstance(text, str) else text.decode("utf-8-sig")) or "{}"
+        )
     except (ValueError, RecursionError) as error:
         raise Refusal(400, f"not valid JSON: {error}", "INVALID_JSON") from error
     if not isinstance(value, dict):
@@ -18,7 +20,7 @@ def decode(text: str | bytes) -> dict[str, Any]:
 
 
 def encode(value: Any) -> str:
-    return json.dumps(value, default=_plain)
+    return _ENCODER.encode(value)
 
 
 def _refuse(constant: str) -> None:
@@ -29,3 +31,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+_ENCODER, _DECODER = json.JSONEncoder(default=_plain), json.JSONDecoder(parse_constant=_refuse)

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from fastapi import WebSocket, WebSocketDisconnect
@@ -40,7 +40,8 @@ async def converse(socket: WebSocket, sessions: Sessions, tools: Sequence[ToolSc
             await socket.send_text(encode(_error(refusal)))
         else:
             try:
-                await _serve(socket, sessions, session, tools)
+                async with _until_expired(session, sessions.idle_seconds):
+                    await _serve(socket, sessions, session, tools)
             finally:
                 await session.close()
         await socket.close()
@@ -66,12 +67,28 @@ async def mcp(
     }
 
 
+@asynccontextmanager
+async def _until_expired(session: Session, idle_seconds: float) -> AsyncIterator[None]:
+    """A timer for each message would cost a tenth of a quick step."""
+
+    async def watch() -> None:
+        while not session.expired:
+            await asyncio.sleep(max(0.05, session.used + idle_seconds - time.monotonic()))
+        limit.reschedule(0)
+
+    async with asyncio.timeout(None) as limit:
+        watcher = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()
+
+
 async def _serve(
     socket: WebSocket, sessions: Sessions, session: Session, tools: Sequence[ToolSchema]
 ) -> None:
     while True:
-        async with asyncio.timeout(sessions.idle_seconds):
-            frame = await socket.receive()
+        frame = await socket.receive()
         if frame["type"] == "websocket.disconnect":
             return
         try:
