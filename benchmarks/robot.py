@@ -44,7 +44,9 @@ def milliseconds_to_act(model, task):
 def methods(out, overrides, only):
     for method in only or METHODS:
         settings = [f"robot.method={method}", f"robot.vocab_size={METHODS[method]}", *overrides]
-        config = rolltree.load_config("robot", [*SFT, "train.steps=1000", *settings])
+        config = rolltree.load_config(
+            "robot", [*SFT, "train.steps=600", "robot.demonstrations=200", *settings]
+        )
         started = time.process_time()
         rolltree.train(config, out / method)
         minutes, model = (time.process_time() - started) / 60, out / method / "model"
