@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rolltree.recipes.evaluation import evaluate
     from rolltree.recipes.progress import Progress
     from rolltree.recipes.robot.driver import RobotPolicy
+    from rolltree.recipes.starter import init
     from rolltree.recipes.training import train
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "audit_environment",
     "evaluate",
     "export",
+    "init",
     "load_config",
     "train",
 ]
@@ -31,6 +33,7 @@ _HOMES = {
     "audit_environment": "recipes.auditing",
     "evaluate": "recipes.evaluation",
     "export": "interop.export",
+    "init": "recipes.starter",
     "load_config": "recipes.config",
     "train": "recipes.training",
 }

@@ -61,8 +61,7 @@ class TextCodec:
 
     @cached_property
     def fingerprint(self) -> str:
-        vocabulary = json.dumps(sorted(self.tokenizer.get_vocab().items()))
-        return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
+        return vocabulary_fingerprint(self.tokenizer.get_vocab())
 
     def _encode_after(self, text: str, before: str) -> list[int]:
         # Alone, the text would get the space that SentencePiece puts at the start of a text.
@@ -74,6 +73,10 @@ class TextCodec:
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False) if text else []
+
+
+def vocabulary_fingerprint(vocabulary: dict[str, int]) -> str:
+    return hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()[:16]
 
 
 def any_of(texts: set[str]) -> re.Pattern[str]:

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from rolltree.cli import actions, environments, pairs, reward, runs
+from rolltree.cli import actions, environments, pairs, reward, runs, start, view
 from rolltree.errors import RolltreeError
 
 app = typer.Typer(
@@ -14,10 +14,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(start.init)
 app.command("train")(runs.train)
 app.command("eval")(runs.evaluate)
 app.command()(environments.audit)
 app.command()(environments.serve)
+app.command()(view.view)
 app.command("export")(runs.export)
 app.add_typer(actions.app, name="actions")
 app.command()(pairs.pairs)

@@ -32,7 +32,7 @@ class EpisodeStore:
     def of_run(cls, run: str | Path) -> Self:
         """The episodes of a folder that `train` or `eval` wrote, or of its `episodes` folder."""
         for folder in (Path(run) / "episodes", Path(run)):
-            if (store := cls(folder))._files():
+            if (store := cls(folder)).files():
                 return store
         cause = "holds no episodes" if Path(run).is_dir() else "is not a folder"
         raise InputError(f"{run} {cause}. Give the --out folder of `rolltree train` or `eval`.")
@@ -49,40 +49,51 @@ class EpisodeStore:
             pq.write_table(table, scratch, compression="zstd", row_group_size=256)
 
     def drop_after(self, step: int) -> None:
-        for path in self._files():
+        for path in self.files():
             if int(path.stem.removeprefix("step-")) > step:
                 path.unlink()
 
     def table(self, columns: Sequence[str]) -> pa.Table:
         """The named columns of every episode, without reading the tokens."""
         tables = [schema.SCHEMA.empty_table().select(columns)]
-        for path in self._files():
-            with _open(path) as file:
+        for path in self.files():
+            with open_episodes(path) as file:
                 tables.append(file.read(columns))
         return pa.concat_tables(tables)
 
     def take(self, indices: Iterable[int]) -> list[Episode]:
         """Episodes by their 0-based rows in `table`."""
         wanted = list(indices)
-        rows, found, start = np.unique(wanted), {}, 0
-        for path in self._files():
-            with _open(path) as file:
-                for group in range(file.num_row_groups):
-                    end = start + file.metadata.row_group(group).num_rows
-                    if len(here := rows[(rows >= start) & (rows < end)]):
-                        taken = file.read_row_group(group).take(here - start).to_pylist()
-                        for index, row in zip(here.tolist(), taken, strict=True):
-                            found[index] = schema.from_row(row, self._read_image)
-                    start = end
+        rows, found, start = np.unique(wanted), dict[int, Episode](), 0
+        for path in self.files():
+            with open_episodes(path) as file:
+                end = start + file.metadata.num_rows
+            if len(here := rows[(rows >= start) & (rows < end)]):
+                episodes = self.read_rows(path, (here - start).tolist())
+                found |= zip(here.tolist(), episodes, strict=True)
+            start = end
         return [found[index] for index in wanted]
 
     def __iter__(self) -> Iterator[Episode]:
-        for path in self._files():
-            with _open(path) as file:
+        for path in self.files():
+            with open_episodes(path) as file:
                 for batch in file.iter_batches(batch_size=64):
                     yield from [schema.from_row(row, self._read_image) for row in batch.to_pylist()]
 
-    def _files(self) -> list[Path]:
+    def read_rows(self, path: Path, rows: Sequence[int]) -> list[Episode]:
+        """Episodes of one of `files`."""
+        wanted, found, start = np.unique(rows), {}, 0
+        with open_episodes(path) as file:
+            for group in range(file.num_row_groups):
+                end = start + file.metadata.row_group(group).num_rows
+                if len(here := wanted[(wanted >= start) & (wanted < end)]):
+                    taken = file.read_row_group(group).take(here - start).to_pylist()
+                    for index, row in zip(here.tolist(), taken, strict=True):
+                        found[index] = schema.from_row(row, self._read_image)
+                start = end
+        return [found[row] for row in rows]
+
+    def files(self) -> list[Path]:
         return sorted(self.folder.glob(f"step-{'[0-9]' * 8}.parquet"))
 
     @cached_property
@@ -99,7 +110,7 @@ class EpisodeStore:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[pq.ParquetFile]:
+def open_episodes(path: Path) -> Iterator[pq.ParquetFile]:
     try:
         with pq.ParquetFile(path) as file:
             version = (file.schema_arrow.metadata or {}).get(schema.VERSION_KEY, b"")

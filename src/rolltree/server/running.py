@@ -3,18 +3,15 @@
 import ipaddress
 import logging
 import os
-import socket
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
-import uvicorn
-
 from rolltree.envs.config import EnvConfig
 from rolltree.envs.remote import MAX_MESSAGE_BYTES, TOKEN_VARIABLE
-from rolltree.errors import InputError, RunError
+from rolltree.errors import InputError
+from rolltree.listening import listening
 from rolltree.rollout.config import RolloutConfig
 from rolltree.server.app import build_app
 from rolltree.server.sessions import Sessions
@@ -54,36 +51,9 @@ def serving(
     if not token and not _is_loopback(host):
         raise InputError(f"to serve on {host}, set a secret in {TOKEN_VARIABLE} for the clients.")
     sessions = Sessions(config.env, config.rollout.tool_seconds, max_sessions, idle_seconds)
-    settings = uvicorn.Config(
-        build_app(sessions, token),
-        log_level="warning",
-        ws_max_size=MAX_MESSAGE_BYTES,
-        ws_per_message_deflate=False,
-        timeout_graceful_shutdown=2,
-    )
-    server, (listener, url) = uvicorn.Server(settings), _listen(host, port)
-    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-    thread.start()
-    try:
-        while not server.started:
-            if not thread.is_alive():
-                raise RunError("the server did not start.")
-            time.sleep(0.005)
+    options = {"ws_max_size": MAX_MESSAGE_BYTES, "ws_per_message_deflate": False}
+    with listening(build_app(sessions, token), host, port, **options) as url:
         yield url
-    finally:
-        server.should_exit = True
-        thread.join(10)
-        listener.close()
-
-
-def _listen(host: str, port: int) -> tuple[socket.socket, str]:
-    family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
-    try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        raise InputError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener, f"http://{name}:{listener.getsockname()[1]}"
 
 
 def _allow_many_sockets() -> None:

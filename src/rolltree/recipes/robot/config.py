@@ -12,7 +12,7 @@ class RobotConfig(Section):
     """The chance at each step that the script is pushed off its path, and shows the way back."""
     horizon: int = Field(default=8, ge=1, le=512)
     """Steps in a chunk."""
-    method: Literal["phrases", "residual-fast", "intent", "fast", "bins"] = "phrases"
+    method: Literal["phrases", "residual-fast", "intent", "fast", "bins"] = "residual-fast"
     """The action tokenizer."""
     vocab_size: int = Field(default=256, ge=2, le=65_536)
     """Its number of tokens."""

@@ -1,0 +1,59 @@
+"""A group as its prefix tree. An episode's sessions are taken end to end."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from rolltree.episodes import Episode
+from rolltree.viewer.words import Words
+
+_PREVIEW_TOKENS = 40
+
+
+def describe_tree(episodes: Mapping[int, Episode], words: Words) -> list[dict[str, Any]]:
+    """The nodes in depth-first order, from episodes by their rows. The first is the root."""
+    keys, written = {}, {}
+    for row, episode in episodes.items():
+        spans = [span for session in episode.sessions for span in session.spans]
+        keys[row] = [(t, span.image and span.image.digest) for span in spans for t in span.tokens]
+        written[row] = [span.written for span in spans for _ in span.tokens]
+
+    def preview(row: int, start: int, stop: int) -> list[str]:
+        """What the turn had said before the branch, and how this branch goes on."""
+        own, first, last = written[row], start, start
+        while first and start - first < _PREVIEW_TOKENS and own[first - 1] and own[start]:
+            first -= 1
+        while last < min(stop, start + _PREVIEW_TOKENS) and own[last] == own[start]:
+            last += 1
+        texts = words.pieces(episodes[row].tokenizer, [t for t, _ in keys[row][first:last]])
+        return ["".join(texts[: start - first]), "".join(texts[start - first :])]
+
+    nodes: list[dict[str, Any]] = []
+    waiting: list[tuple[int | None, list[int], int]] = [(None, list(episodes), 0)]
+    while waiting:
+        parent, rows, start = waiting.pop()
+        stop = len(os.path.commonprefix([keys[row] for row in rows]))  # type: ignore[arg-type]
+        onward = defaultdict(list)
+        for row in rows:
+            onward[keys[row][stop] if stop < len(keys[row]) else None].append(row)
+        ends = onward.pop(None, [])
+        nodes.append(
+            {
+                "parent": parent,
+                "tokens": stop - start,
+                "text": preview(rows[0], start, stop) if stop > start else ["", ""],
+                "rows": rows,
+                "mean": _mean_reward(episodes, rows),
+                "ends": [{"row": row, "reward": episodes[row].reward} for row in ends],
+            }
+        )
+        worst_first = sorted(onward.values(), key=lambda part: _mean_reward(episodes, part) or 0)
+        waiting += [(len(nodes) - 1, part, stop) for part in worst_first]
+    return nodes
+
+
+def _mean_reward(episodes: Mapping[int, Episode], rows: list[int]) -> float | None:
+    rewards = [reward for row in rows if (reward := episodes[row].reward) is not None]
+    return fmean(rewards) if rewards else None

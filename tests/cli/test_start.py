@@ -1,0 +1,33 @@
+import re
+
+import commands
+import pytest
+import typer.main
+
+from rolltree.cli import app
+
+
+def test_what_init_writes_passes_the_audit_and_trains(tmp_path, capsys, model_folder):
+    folder = tmp_path / "my agent"
+    assert commands.run(capsys, "init", folder).code == 0
+    assert len((folder / "env.py").read_text().splitlines()) < 40
+    small = commands.sets({"model.name": model_folder(), "train.steps": 1, "eval.episodes": 4})
+    small += ["--set", "rollout.max_new_tokens=64"]
+    assert commands.run(capsys, "audit", folder / "config.toml", *small).code == 0
+    done = commands.run(capsys, "train", folder / "config.toml", *small, "--out", tmp_path / "run")
+    assert (done.code, "warning" in done.err) == (0, False)
+
+    (folder / "env.py").write_text("mine")
+    assert commands.run(capsys, "init", folder).code == 2
+    assert (folder / "env.py").read_text() == "mine"
+
+
+def names(command, path=()):
+    for name, inner in getattr(command, "commands", {}).items():
+        yield (*path, name)
+        yield from names(inner, (*path, name))
+
+
+@pytest.mark.parametrize("name", names(typer.main.get_command(app)), ids=" ".join)
+def test_every_commands_help_has_an_example(capsys, name):
+    assert re.search(rf"Example:\s+rolltree {name[0]}", commands.run(capsys, *name, "--help").out)
