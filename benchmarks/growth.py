@@ -8,7 +8,6 @@ import random
 import resource
 import sys
 import tempfile
-import time
 from collections import Counter
 
 from speed_workloads import WORDS

@@ -92,6 +92,10 @@ def in_trl(workload, steps, folder, micro_batch):
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
+    from rolltree.models.heap import keep_freed_memory
+
+    # rolltree tunes the allocator for itself, and TRL gains by that too.
+    keep_freed_memory()
     results, options, settings = [], {}, {}
 
     class Clock(transformers.TrainerCallback):
@@ -123,6 +127,7 @@ def in_trl(workload, steps, folder, micro_batch):
         rows = [{"prompt": [{"role": "user", "content": ""}], "seed": n} for n in range(steps)]
         options["environment_factory"] = to_trl_environment("dispatch-mini")
         settings = {"max_tool_calling_iterations": TURNS - 1, "max_completion_length": 1024}
+        settings["generation_kwargs"] = {"max_new_tokens": workload.new_tokens}
     else:
         rows = work.rows(workload, steps, folder)
         settings["max_completion_length"] = workload.new_tokens

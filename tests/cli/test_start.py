@@ -12,7 +12,11 @@ def test_what_init_writes_passes_the_audit_and_trains(tmp_path, capsys, model_fo
     assert commands.run(capsys, "init", folder).code == 0
     assert len((folder / "env.py").read_text().splitlines()) < 40
     small = commands.sets({"model.name": model_folder(), "train.steps": 1, "eval.episodes": 4})
-    small += ["--set", "rollout.max_new_tokens=64"]
+    short = ["--set", "rollout.max_new_tokens=4", "--set", "rollout.legal_actions_only=false"]
+    assert (
+        "past max_new_tokens"
+        in commands.run(capsys, "audit", folder / "config.toml", *small, *short).out
+    )
     assert commands.run(capsys, "audit", folder / "config.toml", *small).code == 0
     done = commands.run(capsys, "train", folder / "config.toml", *small, "--out", tmp_path / "run")
     assert (done.code, "warning" in done.err) == (0, False)
@@ -28,6 +32,6 @@ def names(command, path=()):
         yield from names(inner, (*path, name))
 
 
-@pytest.mark.parametrize("name", names(typer.main.get_command(app)), ids=" ".join)
+@pytest.mark.parametrize("name", list(names(typer.main.get_command(app))), ids=" ".join)
 def test_every_commands_help_has_an_example(capsys, name):
     assert re.search(rf"Example:\s+rolltree {name[0]}", commands.run(capsys, *name, "--help").out)

@@ -98,6 +98,8 @@ def prompt(walk: Walk) -> Iterator[Finding]:
         yield Finding("limit", walk.seed, 0, "the prompt is over the limit")
     if episode.finish_reason is FinishReason.CONTEXT_FULL:
         yield Finding("limit", walk.seed, len(walk.contexts), "the context is full")
+    if episode.finish_reason is FinishReason.MAX_NEW_TOKENS:
+        yield Finding("limit", walk.seed, len(walk.contexts), "a turn is past max_new_tokens")
     if episode.error:
         yield Finding("error", walk.seed, len(walk.observations), "it failed", episode.error)
     for step, situation in enumerate(walk.contexts):

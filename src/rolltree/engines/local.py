@@ -70,16 +70,18 @@ class LocalEngine:
     def generate_now(self, request: Request) -> tuple[Span, ...]:
         """One turn on its own, without an event loop. Its context stays cached for the next."""
         turn = Turn(request, self._policy)
-        while turn.choice:
-            self._pass([turn])
+        try:
+            while turn.choice:
+                self._pass([turn])
+        except BaseException:
+            self.runner.clear()
+            raise
         return turn.spans()
 
     def rest(self) -> None:
         """Give back the memory that sampling holds. Call it before the weights change."""
         self._packed, self._drafts = None, Drafts()
         self.runner.clear()
-        if self._policy.vision:
-            self._policy.vision.forget(weights_changed=False)
 
     async def _run(self) -> None:
         while self._turns or self._arrived:
@@ -123,6 +125,8 @@ class LocalEngine:
         with overriding(self._packed), within_memory("rollout.cache_mb"):
             ready, states = self.runner.step(turns)
             draw(self._policy, ready, states, self._drafts)
+        if self._policy.vision:
+            self._policy.vision.forget(weights_changed=False)
         kind = "prefill" if self.runner.computed_tokens - before > written else "decode"
         self.seconds[kind] += time.perf_counter() - started
         return ready

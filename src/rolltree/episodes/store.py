@@ -32,7 +32,7 @@ class EpisodeStore:
     def of_run(cls, run: str | Path) -> Self:
         """The episodes of a folder that `train` or `eval` wrote, or of its `episodes` folder."""
         for folder in (Path(run) / "episodes", Path(run)):
-            if (store := cls(folder)).files():
+            if (store := cls(folder)).steps():
                 return store
         cause = "holds no episodes" if Path(run).is_dir() else "is not a folder"
         raise InputError(f"{run} {cause}. Give the --out folder of `rolltree train` or `eval`.")
@@ -45,18 +45,18 @@ class EpisodeStore:
                     with atomic(path) as scratch:
                         scratch.write_bytes(image.png)
         table = pa.Table.from_pylist([schema.to_row(e, step) for e in episodes], schema.SCHEMA)
-        with atomic(self.folder / f"step-{step:08d}.parquet") as scratch:
+        with atomic(self.path(step)) as scratch:
             pq.write_table(table, scratch, compression="zstd", row_group_size=256)
 
     def drop_after(self, step: int) -> None:
-        for path in self.files():
-            if int(path.stem.removeprefix("step-")) > step:
-                path.unlink()
+        for later in self.steps():
+            if later > step:
+                self.path(later).unlink()
 
     def table(self, columns: Sequence[str]) -> pa.Table:
         """The named columns of every episode, without reading the tokens."""
         tables = [schema.SCHEMA.empty_table().select(columns)]
-        for path in self.files():
+        for path in map(self.path, self.steps()):
             with open_episodes(path) as file:
                 tables.append(file.read(columns))
         return pa.concat_tables(tables)
@@ -65,25 +65,25 @@ class EpisodeStore:
         """Episodes by their 0-based rows in `table`."""
         wanted = list(indices)
         rows, found, start = np.unique(wanted), dict[int, Episode](), 0
-        for path in self.files():
-            with open_episodes(path) as file:
+        for step in self.steps():
+            with open_episodes(self.path(step)) as file:
                 end = start + file.metadata.num_rows
             if len(here := rows[(rows >= start) & (rows < end)]):
-                episodes = self.read_rows(path, (here - start).tolist())
+                episodes = self.read_rows(step, (here - start).tolist())
                 found |= zip(here.tolist(), episodes, strict=True)
             start = end
         return [found[index] for index in wanted]
 
     def __iter__(self) -> Iterator[Episode]:
-        for path in self.files():
+        for path in map(self.path, self.steps()):
             with open_episodes(path) as file:
                 for batch in file.iter_batches(batch_size=64):
                     yield from [schema.from_row(row, self._read_image) for row in batch.to_pylist()]
 
-    def read_rows(self, path: Path, rows: Sequence[int]) -> list[Episode]:
-        """Episodes of one of `files`."""
+    def read_rows(self, step: int, rows: Sequence[int]) -> list[Episode]:
+        """Episodes by their rows within one step."""
         wanted, found, start = np.unique(rows), {}, 0
-        with open_episodes(path) as file:
+        with open_episodes(self.path(step)) as file:
             for group in range(file.num_row_groups):
                 end = start + file.metadata.row_group(group).num_rows
                 if len(here := wanted[(wanted >= start) & (wanted < end)]):
@@ -93,8 +93,12 @@ class EpisodeStore:
                 start = end
         return [found[row] for row in rows]
 
-    def files(self) -> list[Path]:
-        return sorted(self.folder.glob(f"step-{'[0-9]' * 8}.parquet"))
+    def steps(self) -> list[int]:
+        paths = self.folder.glob(f"step-{'[0-9]' * 8}.parquet")
+        return sorted(int(path.stem.removeprefix("step-")) for path in paths)
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}.parquet"
 
     @cached_property
     def has_images(self) -> bool:

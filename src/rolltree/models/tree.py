@@ -62,7 +62,6 @@ class Branch:
 class Tree:
     """Rows packed depth first, with each distinct prefix once."""
 
-    rows: Sequence[Row]
     packed: Row
     paths: list[Ints]
     """For each row, the place of each of its tokens."""
@@ -83,7 +82,7 @@ class Tree:
                 pieces.append(rows[index][shared:])
                 branches.append(Branch(previous, new))
                 size += new
-        return cls(rows, Row.join(pieces), paths, branches)
+        return cls(Row.join(pieces), paths, branches)
 
 
 def depth_first(rows: Sequence[Row]) -> list[tuple[int, int]]:

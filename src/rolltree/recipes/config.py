@@ -12,8 +12,9 @@ from rolltree.datasets import read_text
 from rolltree.envs.config import EnvConfig
 from rolltree.envs.registry import ROBOTS
 from rolltree.errors import InputError, did_you_mean
-from rolltree.models.config import ModelConfig
+from rolltree.models.config import SCRATCH, ModelConfig
 from rolltree.recipes.robot.config import RobotConfig
+from rolltree.recipes.robot.recordings import use_recording
 from rolltree.rollout.config import ContextConfig, EvalConfig, RolloutConfig
 from rolltree.settings import Section
 from rolltree.training.config import TrainConfig
@@ -67,10 +68,8 @@ def load_config(source: str | Path, overrides: Iterable[str] | Mapping[str, Any]
             changes = tuned | changes
         if "train.data" in changes:
             settings.get("train", {}).pop("sft_steps", None)
-        if source == "robot" and _is_lerobot(changes.get("train.data")):
-            settings["env"] = {"name": "lerobot", "folder": str(changes.pop("train.data"))}
-            train = settings["train"]
-            train |= {"algorithm": "sft", "learning_rate": train.pop("sft_learning_rate")}
+            if source == "robot":
+                use_recording(settings, changes)
     for key, value in list(_paths_in(settings)):
         _put(settings, key, _anchored(key, value, path.parent))
     for key, value in changes.items():
@@ -100,10 +99,6 @@ def known_keys() -> dict[str, pydantic.fields.FieldInfo]:
         else:
             keys[name] = field
     return keys
-
-
-def _is_lerobot(path: Any) -> bool:
-    return isinstance(path, str | Path) and Path(path, "meta").expanduser().is_dir()
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -153,6 +148,8 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     if key == "env.reward" and isinstance(value, Mapping):
         return {_anchored(key, spec, base): weight for spec, weight in value.items()}
     if not isinstance(value, str) or not value or value.startswith("pattern:"):
+        return value
+    if (key, value) == ("model.name", SCRATCH):
         return value
     file, colon, name = value.rpartition(":") if key in _CODE else (value, "", "")
     if key in _FILES or key in _FOLDERS_OR_NAMES or (key in _CODE and file.endswith(".py")):

@@ -3,7 +3,8 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 import httpx
@@ -31,9 +32,12 @@ class Client:
     def reset(
         self, *, seed: int | None = None, config: Mapping[str, Any] | None = None
     ) -> wire.RemoteObservation:
-        self._session = self._session or self._ask("POST", "")["session_id"]
         body = {"seed": seed, "config": config}
-        return wire.observation_from_json(self._ask("POST", _path(self._session, "reset"), body))
+        with _unless_expired():
+            if self._session:
+                return self._reset(body)
+        self._session = self._ask("POST", "")["session_id"]
+        return self._reset(body)
 
     def step(self, action: Action | Mapping[str, Any]) -> wire.RemoteObservation:
         path = _path(self._session, "step")
@@ -59,6 +63,9 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _reset(self, body: Any) -> wire.RemoteObservation:
+        return wire.observation_from_json(self._ask("POST", _path(self._session, "reset"), body))
+
     def _ask(self, method: str, path: str, body: Any = None, attempt: int = 0) -> Any:
         try:
             return _read(self._http.request(method, f"/sessions{path}", json=body))
@@ -75,9 +82,12 @@ class AsyncClient:
     async def reset(
         self, *, seed: int | None = None, config: Mapping[str, Any] | None = None
     ) -> wire.RemoteObservation:
-        self._session = self._session or (await self._ask("POST", ""))["session_id"]
-        path, body = _path(self._session, "reset"), {"seed": seed, "config": config}
-        return wire.observation_from_json(await self._ask("POST", path, body))
+        body = {"seed": seed, "config": config}
+        with _unless_expired():
+            if self._session:
+                return await self._reset(body)
+        self._session = (await self._ask("POST", ""))["session_id"]
+        return await self._reset(body)
 
     async def step(self, action: Action | Mapping[str, Any]) -> wire.RemoteObservation:
         path = _path(self._session, "step")
@@ -103,12 +113,25 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _reset(self, body: Any) -> wire.RemoteObservation:
+        path = _path(self._session, "reset")
+        return wire.observation_from_json(await self._ask("POST", path, body))
+
     async def _ask(self, method: str, path: str, body: Any = None, attempt: int = 0) -> Any:
         try:
             return _read(await self._http.request(method, f"/sessions{path}", json=body))
         except httpx.TransportError as error:
             await asyncio.sleep(_pause(attempt, error))
         return await self._ask(method, path, body, attempt + 1)
+
+
+@contextmanager
+def _unless_expired() -> Iterator[None]:
+    try:
+        yield
+    except ServerError as error:
+        if error.status != 404:
+            raise
 
 
 def _path(session: str | None, what: str) -> str:

@@ -102,16 +102,21 @@ class Session:
             if options:
                 factory = environment_factory(with_client_options(sessions.env, options))
             task = sessions.task(seed) if given is None else _task(given)
+            own = task.messages if task and given is None else []
+            if [message["role"] for message in own[:-1]] not in ([], ["system"]):
+                raise Refusal(422, "this task has several turns: give env.data to the client")
             env = HostedEnvironment(factory, sessions.seconds, apart=False)
-            first = await env.reset(seed, task)
+            try:
+                first = await env.reset(seed, task)
+            except BaseException:
+                await _close(env)
+                raise
         except ValueError as error:
             raise Refusal(422, str(error)) from error
         await self._close_environment()
         system_prompt = env.system_prompt
-        if task and given is None:
-            *earlier, question = task.messages
-            if [message["role"] for message in earlier] not in ([], ["system"]):
-                raise Refusal(422, "this task has several turns: give env.data to the client")
+        if own:
+            *earlier, question = own
             system_prompt = earlier[0]["content"] if earlier else system_prompt
             first = replace(first, content=append_content(question, first.content)["content"])
         result = wire.observation_to_json(first)
@@ -176,11 +181,15 @@ class Session:
 
     async def _close_environment(self) -> None:
         env, self.env = self.env, None
-        try:
-            if env:
-                await env.close()
-        except EnvironmentFailed as failure:
-            log.warning("An environment failed in %s", failure)
+        if env:
+            await _close(env)
+
+
+async def _close(env: HostedEnvironment) -> None:
+    try:
+        await env.close()
+    except EnvironmentFailed as failure:
+        log.warning("An environment failed in %s", failure)
 
 
 def _task(value: Any) -> Task:

@@ -1,15 +1,15 @@
 """Pages of a store's episodes. In the order of steps, only the files that a page needs are read."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-import pyarrow.compute as pc
 from pydantic import BaseModel, Field
 
+from rolltree.episodes.record import Message, text_of
 from rolltree.episodes.store import EpisodeStore, open_episodes
 
 PAGE = 50
@@ -46,7 +46,7 @@ class Listing:
         return {"episodes": found[:PAGE], "more": len(found) > PAGE}
 
     def entries(self, step: int) -> list[Entry]:
-        path = self.path(step)
+        path = self.store.path(step)
         written = path.stat().st_mtime_ns
         if path not in self._entries or self._entries[path][0] != written:
             with open_episodes(path) as file:
@@ -54,14 +54,8 @@ class Listing:
             self._entries[path] = written, [row | {"row": n} for n, row in enumerate(rows)]
         return self._entries[path][1]
 
-    def steps(self) -> list[int]:
-        return [int(path.stem.removeprefix("step-")) for path in self.store.files()]
-
-    def path(self, step: int) -> Path:
-        return self.store.folder / f"step-{step:08d}.parquet"
-
     def _matches(self, query: Query) -> Iterator[Entry]:
-        steps = [step for step in self.steps() if query.step in (None, step)]
+        steps = [step for step in self.store.steps() if query.step in (None, step)]
         steps = steps if query.order == "oldest" else steps[::-1]
         found: Any = (
             entry for step in steps for entry in self.entries(step) if query.admits(entry)
@@ -72,7 +66,7 @@ class Listing:
             sign = -1 if query.order == "best" else 1
             found = sorted(found, key=lambda e: (e["reward"] is None, sign * (e["reward"] or 0)))
         for entry in found:
-            path = self.path(entry["step"])
+            path = self.store.path(entry["step"])
             if (
                 not query.text
                 or _containing(path, self._entries[path][0], query.text)[entry["row"]]
@@ -84,4 +78,13 @@ class Listing:
 def _containing(path: Path, written: int, text: str) -> list[bool]:
     with open_episodes(path) as file:
         messages = file.read(["messages"], use_threads=False)["messages"]
-    return pc.match_substring(messages, json.dumps(text)[1:-1], ignore_case=True).to_pylist()
+    return [text.lower() in searchable(json.loads(each)).lower() for each in messages.to_pylist()]
+
+
+def searchable(messages: Iterable[Message]) -> str:
+    texts = []
+    for message in messages:
+        calls = (call["function"] for call in message.get("tool_calls", ()))
+        texts += [message.get("reasoning_content", ""), text_of(message["content"])]
+        texts += [f"{c['name']} {json.dumps(c['arguments'], ensure_ascii=False)}" for c in calls]
+    return "\n".join(filter(None, texts))

@@ -56,7 +56,7 @@ class ViewedRun:
 
     def episode(self, part: str, step: int, row: int) -> dict[str, Any]:
         listing = self.listing(part)
-        (episode,) = listing.store.read_rows(listing.path(step), [row])
+        (episode,) = listing.store.read_rows(step, [row])
         return self.describe(episode)
 
     def describe(self, episode: Episode) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class ViewedRun:
         listing = self.listing(part)
         every = [entry["row"] for entry in listing.entries(step) if entry["group_id"] == group]
         rows = every[:_TREE_EPISODES]
-        episodes = dict(zip(rows, listing.store.read_rows(listing.path(step), rows), strict=True))
+        episodes = dict(zip(rows, listing.store.read_rows(step, rows), strict=True))
         return {"nodes": describe_tree(episodes, self._words), "left_out": len(every) - len(rows)}
 
     def _parts(self) -> dict[str, Path]:

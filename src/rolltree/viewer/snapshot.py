@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rolltree.episodes.record import text_of
 from rolltree.files import write_text
+from rolltree.viewer.listing import searchable
 from rolltree.viewer.runs import ViewedRun, open_runs
 
 _PAGE = Path(__file__).with_name("page")
@@ -47,7 +47,7 @@ def write_html(
 def _sample(run: ViewedRun, part: str, wanted: int) -> dict[str, Any]:
     """Whole groups, spread evenly over the steps."""
     listing, entries, trees = run.listing(part), list[Any](), {}
-    if steps := listing.steps():
+    if steps := listing.store.steps():
         first = listing.entries(steps[-1])
         groups = max(1, wanted // sum(e["group_id"] == first[0]["group_id"] for e in first))
         places = np.linspace(len(steps) - 1, 0, min(groups, len(steps))).round().astype(int)
@@ -56,10 +56,8 @@ def _sample(run: ViewedRun, part: str, wanted: int) -> dict[str, Any]:
             names = names[: groups // len(places)]
             trees |= {f"{step}/{name}": run.tree(part, step, name) for name in names}
             chosen = [entry for entry in listing.entries(step) if entry["group_id"] in names]
-            stored = listing.store.read_rows(listing.path(step), [e["row"] for e in chosen])
+            stored = listing.store.read_rows(step, [e["row"] for e in chosen])
             for entry, episode in zip(chosen, stored, strict=True):
-                texts = (
-                    f"{text_of(m['content'])} {m.get('tool_calls', '')}" for m in episode.messages
-                )
-                entries.append(entry | {"text": "\n".join(texts), "whole": run.describe(episode)})
+                whole = {"text": searchable(episode.messages), "whole": run.describe(episode)}
+                entries.append(entry | whole)
     return {"entries": entries, "trees": trees}

@@ -1,6 +1,7 @@
 """From a run's token ids to text, without loading the model or torch."""
 
 import json
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -15,21 +16,27 @@ from rolltree.chat.text import vocabulary_fingerprint
 if TYPE_CHECKING:
     from rolltree.chat.robot import RobotCodec
 
+_SECONDS_BETWEEN_SEARCHES = 30
+
 
 class Words:
     def __init__(self, run: Path, model: str) -> None:
         self._folders, self._model = [run / "model", run / "start", Path(model)], model
         self._found: dict[str, Tokenizer] = {}
+        self._look_again = 0.0
 
     def tokenizer(self, fingerprint: str) -> Tokenizer | None:
         """None unless it is the very one that the episode was recorded with."""
-        for path in self._candidates() if fingerprint not in self._found else ():
+        if fingerprint in self._found or time.monotonic() < self._look_again:
+            return self._found.get(fingerprint)
+        for path in self._candidates():
             with suppress(Exception):  # `tokenizers` raises nothing narrower.
                 tokenizer = Tokenizer.from_file(str(path))
                 self._found[vocabulary_fingerprint(tokenizer.get_vocab())] = tokenizer
             if fingerprint in self._found:
-                break
-        return self._found.get(fingerprint)
+                return self._found[fingerprint]
+        self._look_again = time.monotonic() + _SECONDS_BETWEEN_SEARCHES
+        return None
 
     def pieces(self, fingerprint: str, ids: Sequence[int]) -> list[str]:
         """A text for each token. A character of several tokens goes with the last of them."""

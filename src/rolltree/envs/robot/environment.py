@@ -50,9 +50,9 @@ class Robot:
         self._simulator: Any = None
 
     async def reset(self, seed: int, task: Task | None = None) -> Observation:
-        if self.codec.camera != (self._observe != "state"):
-            trained = "with" if self.codec.camera else "without"
-            raise InputError(f"env.observe: this model was trained {trained} a camera.")
+        trained = "state" if not self.codec.camera else "both" if self.codec.states else "camera"
+        if self._observe != trained:
+            raise InputError(f"env.observe: this model was trained with {trained}.")
         self._start(seed, filming=self.codec.camera or self.judge is not None)
         if (wanted := self._simulator.action_space.shape[0]) != len(self.codec.low):
             raise InputError(

@@ -8,6 +8,7 @@ import PIL.Image
 
 from rolltree.actions.chunks import Floats
 from rolltree.chat.transcript import Transcript
+from rolltree.datasets.video import as_frame
 from rolltree.engines.local import LocalEngine
 from rolltree.engines.protocol import Request
 from rolltree.errors import InputError
@@ -41,7 +42,7 @@ class RobotPolicy:
                 f"this model knows several tasks. Give one, as in task={codec.tasks[0]!r}"
             )
         if isinstance(frame, np.ndarray):
-            frame = PIL.Image.fromarray(frame)
+            frame = PIL.Image.fromarray(as_frame(frame, "frame"))
         messages = opening(task or codec.tasks[0], None, codec.show(state, frame))
         context = Transcript.start(chat, messages).session.spans
         turn = self._engine.generate_now(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,10 @@ from rolltree.chat.robot import RobotCodec, StateBins
 from rolltree.chat.template import Chat
 from rolltree.envs.registry import environment_factory
 from rolltree.envs.robot.demonstrations import Demonstrations
+from rolltree.envs.usercode import locate
 from rolltree.episodes.record import Episode
-from rolltree.errors import InputError
+from rolltree.errors import InputError, RolltreeError
+from rolltree.files import write_text
 from rolltree.models.config import SCRATCH, ModelConfig
 from rolltree.models.loading import robot_codec
 from rolltree.models.vocabulary import add_robot_words, save_scratch_model
@@ -43,9 +46,8 @@ def prepare_robot(
 
     progress.begin("Collecting demonstrations", robot.demonstrations)
     horizon = (codec and codec.chunks.time_horizon) or robot.horizon
-    shown: Demonstrations = environment_factory(config.env)().demonstrate(  # type: ignore[attr-defined]
-        robot.demonstrations, horizon, robot.noise, config.seed, progress.advance
-    )
+    shown = _collect(config, horizon, progress)
+    fingerprint = _check_unchanged(shown, run / "demonstrations.sha256")
     if not shown.moments:
         raise InputError(f"robot.horizon: no demonstration has {horizon} steps in a row.")
     if codec is None:
@@ -56,7 +58,40 @@ def prepare_robot(
         else:
             add_robot_words(model, codec, start, config.seed)
         model = model.model_copy(update={"name": str(start), "chat_template": None})
-    return model, _examples(shown, codec) if teaches else None
+    _check_room(shown, codec, config.rollout.max_new_tokens)
+    return model, _examples(shown, codec, fingerprint) if teaches else None
+
+
+def _collect(config: Config, horizon: int, progress: Progress) -> Demonstrations:
+    robot = config.robot
+    env: Any = environment_factory(config.env)()
+    try:
+        return env.demonstrate(
+            robot.demonstrations, horizon, robot.noise, config.seed, progress.advance
+        )
+    except RolltreeError:
+        raise
+    except Exception as error:  # The simulator and the script may be the user's.
+        raise InputError(f"env.task or env.expert failed: {locate(error)}") from error
+
+
+def _check_unchanged(shown: Demonstrations, record: Path) -> str:
+    """A resumed run collects its demonstrations again."""
+    digest = hashlib.sha256()
+    for moment in shown.moments:
+        digest.update(moment.chunk.tobytes())
+    if not record.exists():
+        write_text(record, digest.hexdigest())
+    if record.read_text(encoding="utf-8") != digest.hexdigest():
+        raise InputError(f"cannot resume {record.parent}: the demonstrations have changed.")
+    return digest.hexdigest()
+
+
+def _check_room(shown: Demonstrations, codec: RobotCodec, most: int) -> None:
+    some = shown.moments[:: 1 + len(shown.moments) // 200]
+    longest = 1 + max(map(len, codec.chunks.encode([moment.chunk for moment in some])))
+    if longest > most:
+        raise InputError(f"rollout.max_new_tokens is {most}, and a chunk takes {longest} tokens.")
 
 
 def _fit(shown: Demonstrations, robot: RobotConfig) -> RobotCodec:
@@ -84,7 +119,7 @@ def _fit(shown: Demonstrations, robot: RobotConfig) -> RobotCodec:
     return RobotCodec(tokenizer, states, first.frame is not None, *bounds, tasks)
 
 
-def _examples(shown: Demonstrations, codec: RobotCodec) -> Examples:
+def _examples(shown: Demonstrations, codec: RobotCodec, fingerprint: str) -> Examples:
     @lru_cache(maxsize=_KEPT_EXAMPLES)
     def example(index: int, chat: Chat) -> Episode:
         moment = shown.moments[index]
@@ -95,7 +130,4 @@ def _examples(shown: Demonstrations, codec: RobotCodec) -> Examples:
     def read(indices: Sequence[int], chat: Chat) -> list[list[Episode]]:
         return [[example(index, chat)] for index in indices]
 
-    digest = hashlib.sha256()
-    for moment in shown.moments:
-        digest.update(moment.chunk.tobytes())
-    return Examples(len(shown.moments), digest.hexdigest()[:16], read)
+    return Examples(len(shown.moments), fingerprint, read)

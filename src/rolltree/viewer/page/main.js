@@ -10,12 +10,14 @@ const show = (id, ...children) => $(id).replaceChildren(...fill(html("div"), {},
 
 /** Reports a failure, and tells `work` whether a later call has overtaken it. */
 function guarded(work) {
-  let calls = 0;
+  let [calls, failed] = [0, false];
   return async () => {
     const call = ++calls;
     try {
       await work(() => call !== calls);
+      if (failed) [$("problem").hidden, failed] = [true, false];
     } catch (error) {
+      failed = true;
       $("problem").textContent = error.message;
       $("problem").hidden = false;
     }
@@ -102,7 +104,6 @@ const route = guarded(async (overtaken) => {
 
 const refresh = guarded(async () => {
   const runs = await data.runs();
-  $("problem").hidden = true;
   if (JSON.stringify(runs) === state.seen) return;
   [state.runs, state.seen] = [runs, JSON.stringify(runs)];
   drawRuns();
