@@ -17,7 +17,8 @@ def test_the_seed_of_reset_alone_places_the_goal_and_the_expert_gets_there():
     expert = metaworld_expert("push-v3")
     observation, _ = used.reset(seed=3)
     for _ in range(80):
-        assert used.action_space.contains(action := expert(observation))
+        action = expert(observation)
+        assert used.action_space.contains(action)
         observation, _, _, _, info = used.step(action)
     assert info["success"]
     again, _ = used.reset(seed=FIRST_HELD_OUT_SEED)

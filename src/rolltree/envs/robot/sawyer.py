@@ -58,7 +58,7 @@ def _open_gl() -> Any:
     except Exception as error:  # Without its library, PyOpenGL fails with an AttributeError.
         raise cannot_render(error) from error
     # Left to the interpreter's shutdown, its destructor prints a traceback.
-    atexit.register(context.free)
+    atexit.register(_open_gl.cache_clear)
     return context
 
 
