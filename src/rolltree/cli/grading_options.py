@@ -45,7 +45,8 @@ Columns = Annotated[
     typer.Option(
         "--column",
         metavar="ROLE=NAME",
-        help="Your name for task, quality_label, partial_success, reward or is_robot.",
+        help="Your name for task, quality_label, partial_success, reward or is_robot; "
+        "for a reward model, also frames or success.",
         rich_help_panel=_PANEL,
     ),
 ]

@@ -2,7 +2,10 @@
 
 import dataclasses
 import json
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,13 +14,139 @@ from rolltree.errors import InputError
 
 if TYPE_CHECKING:
     from rolltree.preferences import JudgeReport
+    from rolltree.preferences.reward_model import RewardReport
+    from rolltree.preferences.tracking import Track
 
 _TASKS_SHOWN = 20
 
 app = typer.Typer(
-    help="Score judges of trajectories.\n\nExample: rolltree reward eval rollouts.csv --scores vlm",
+    help="Train a reward model on videos, and score it or any other judge of trajectories.",
     no_args_is_help=True,
 )
+
+Cache = Annotated[
+    Path | None,
+    typer.Option(help="Where frames' features are kept. By default, ~/.cache/rolltree/features."),
+]
+
+
+@app.command()
+def collect(
+    tasks: Annotated[
+        list[str], typer.Argument(help='Meta-World tasks: push-v3, or "push-v3=its text".')
+    ],
+    out: Annotated[Path, typer.Option(help="A new folder for the videos and their table.")],
+    goals: Annotated[int, typer.Option(help="How many goals of each task.")] = 150,
+    noise: Annotated[
+        str, typer.Option(help="Deviations of the noise. Each goal is played once at each.")
+    ] = "0.03,0.2,0.8",
+    steps: Annotated[int, typer.Option(help="The length of every trajectory.")] = 80,
+    frames: Annotated[int, typer.Option(help="How many frames a video has.")] = 6,
+    image_size: Annotated[int, typer.Option(help="A frame's side, in pixels.")] = 224,
+    held_out: Annotated[
+        bool, typer.Option("--held-out", help="Use the goals that are kept for evaluation.")
+    ] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Film Meta-World's scripted experts with added noise, and grade how each try ended.
+
+    Example: rolltree reward collect reach-v3 push-v3 --out graded
+    """
+    from rolltree.preferences.noisy_experts import TABLE, collect_graded
+
+    try:
+        levels = [float(level) for level in noise.split(",")]
+    except ValueError:
+        raise InputError(f"--noise {noise}: write numbers with commas between: 0,0.2,0.8") from None
+    with _tracking() as track:
+        counts = collect_graded(
+            tasks,
+            out,
+            goals=goals,
+            noise=levels,
+            steps=steps,
+            frames=frames,
+            image_size=image_size,
+            held_out=held_out,
+            track=track,
+        )
+    lines = (
+        f"  {task}: " + ", ".join(f"{count:,} {label}" for label, count in grades.items())
+        for task, grades in counts.items()
+    )
+    print(json.dumps(counts) if as_json else "\n".join([str(out / TABLE), *lines]))
+
+
+@app.command()
+def train(
+    source: Annotated[
+        str, typer.Argument(metavar="FILE", help="A table of tasks, frames and grades.")
+    ],
+    out: Annotated[Path, typer.Option(help="A new folder for the model.")],
+    encoder: Annotated[
+        str, typer.Option(help="A vision transformer: hub id or folder.")
+    ] = "facebook/dinov2-small",
+    text_encoder: Annotated[
+        str, typer.Option(help="A text encoder: hub id or folder.")
+    ] = "sentence-transformers/all-MiniLM-L6-v2",
+    image_size: Annotated[int, typer.Option(help="The side that frames are resized to.")] = 224,
+    layers: Annotated[int, typer.Option(help="How many of the encoder's layers run.")] = 3,
+    frames: Annotated[int, typer.Option(help="How many frames of a trajectory it sees.")] = 6,
+    steps: Annotated[int, typer.Option(help="How many updates.")] = 1000,
+    learning_rate: Annotated[float, typer.Option(help="AdamW's highest rate.")] = 3e-3,
+    mismatch: Annotated[
+        bool, typer.Option(help="Teach that a trajectory fails under any other task's text.")
+    ] = True,
+    held_out: Annotated[
+        float, typer.Option(help="A share or number of trajectories that are only scored.")
+    ] = 0.1,
+    seed: Annotated[int, typer.Option(help="Decides the split, first weights and batches.")] = 0,
+    cache: Cache = None,
+    mode: options.Mode = None,
+    order: options.Order = None,
+    margin: options.Margin = 0.0,
+    max_score: options.MaxScore = None,
+    all_rows: options.AllRows = False,
+    columns: options.Columns = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Train a model of progress, success and preference on a task's text and frames.
+
+    Example: rolltree reward train graded/trajectories.jsonl --out judge
+    """
+    from rolltree.preferences.folders import check_new_folder
+
+    grading = options.grading(mode, order, margin, max_score, all_rows, columns)
+    check_new_folder(out)
+    with _tracking() as track:
+        from rolltree.training.reward_model import train_reward_model
+
+        fit = train_reward_model(
+            source,
+            encoder=encoder,
+            text_encoder=text_encoder,
+            image_size=image_size,
+            layers=layers,
+            frames=frames,
+            steps=steps,
+            learning_rate=learning_rate,
+            mismatch=mismatch,
+            held_out=int(held_out) if float(held_out).is_integer() else held_out,
+            seed=seed,
+            cache=cache,
+            track=track,
+            **grading,
+        )
+    fit.model.save_pretrained(out)
+    if as_json:
+        print(json.dumps(vars(fit) | {"model": str(out)}, default=vars))
+        return
+    print(f"{out}: trained on {fit.trajectories:,} trajectories, tasks: {len(fit.model.tasks):,}")
+    for reason, count in fit.skipped.items():
+        print(f"skipped {count:,}: {reason}")
+    if fit.held_out:
+        print("Held out:", end=" ")
+        _show_model(dataclasses.replace(fit.held_out, skipped={}))
 
 
 @app.command("eval")
@@ -30,6 +159,10 @@ def evaluate(
         str | None,
         typer.Option(metavar="FILE.py:NAME", help="A function from a trajectory to its score."),
     ] = None,
+    model: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A model from `rolltree reward train`.")
+    ] = None,
+    cache: Cache = None,
     mode: options.Mode = None,
     order: options.Order = None,
     margin: options.Margin = 0.0,
@@ -45,14 +178,48 @@ def evaluate(
     from rolltree.envs.usercode import load_object
     from rolltree.preferences import evaluate_judge
 
-    if bool(scores) == bool(judge):
-        raise InputError("Name one judge: --scores COLUMN, or --judge file.py:function.")
+    if sum(map(bool, (scores, judge, model))) != 1:
+        raise InputError("Name one judge: --scores COLUMN, --judge FILE.py:NAME or --model DIR.")
     grading = options.grading(mode, order, margin, max_score, all_rows, columns)
-    report = evaluate_judge(source, load_object(judge) if judge else str(scores), **grading)
+    report: Any
+    if model:
+        from rolltree.preferences.reward_model import RewardModel, evaluate_reward_model
+
+        with _tracking() as track:
+            loaded = RewardModel.from_pretrained(model)
+            report = evaluate_reward_model(source, loaded, cache=cache, track=track, **grading)
+    else:
+        report = evaluate_judge(source, load_object(judge) if judge else str(scores), **grading)
     if as_json:
         print(json.dumps(dataclasses.asdict(report)))
     else:
-        _show(report)
+        (_show_model if model else _show)(report)
+
+
+@contextmanager
+def _tracking() -> Iterator["Track"]:
+    from rolltree.cli.display import live_progress
+
+    def track(items: Sequence[Any], stage: str) -> Iterator[Any]:
+        progress.begin(stage, len(items))
+        for item in items:
+            yield item
+            progress.advance()
+
+    with live_progress() as progress:
+        yield track
+
+
+def _show_model(report: "RewardReport") -> None:
+    _show(report)
+    figures = {
+        "Success is told rightly for {:.1%} of the trajectories.": report.success_accuracy,
+        "Progress against time (Spearman), where successful: {:.2f}": report.progress_correlation,
+        "Progress against time in the others: {:.2f}": report.progress_correlation_of_others,
+    }
+    for sentence, figure in figures.items():
+        if figure is not None:
+            print(sentence.format(figure))
 
 
 def _show(report: "JudgeReport") -> None:

@@ -48,6 +48,12 @@ class Grades:
         beaten = np.searchsorted(levels, levels - margin + 1e-10, side="right")
         return rank.astype(np.int64), np.minimum(beaten, np.arange(len(levels)))
 
+    def has_pairs(self, margin: float) -> bool:
+        rank, beaten = self.bounds(margin)
+        worst = np.full(len(self.task_names), len(beaten))
+        np.minimum.at(worst, self.task, rank)
+        return bool((beaten[rank] > worst[self.task]).any())
+
     def no_pairs(self, margin: float) -> InputError:
         sizes = np.bincount(self.task)
         if not len(self.rows):

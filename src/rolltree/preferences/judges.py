@@ -70,6 +70,10 @@ def evaluate_judge(
         also=[judge] if isinstance(judge, str) else [],
     )
     scores = read_scores(grades, judge) if isinstance(judge, str) else ask_judge(grades, judge)
+    return report_on(grades, scores, margin)
+
+
+def report_on(grades: Grades, scores: Floats, margin: float) -> JudgeReport:
     scored = ~np.isnan(scores)
     grades = grades.only(scored, "no score from the judge")
     if not scored.any():

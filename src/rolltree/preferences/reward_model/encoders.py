@@ -1,0 +1,114 @@
+"""The frozen pretrained encoders: frames to a grid of features, and text to a vector."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+import transformers
+from torch import Tensor
+
+from rolltree.datasets.table import quoted
+from rolltree.datasets.video import Frame
+from rolltree.errors import InputError, describe
+
+
+class FrameEncoder:
+    """The first `layers` of a vision transformer, on frames squeezed to a square."""
+
+    def __init__(self, name: str, image_size: int, layers: int) -> None:
+        with _loading(name):
+            network = _network(name)
+            settings, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+            self._mean, self._std = (torch.tensor(settings[k]) for k in ("image_mean", "image_std"))
+            self._network = network = getattr(network, "vision_model", network)
+            if not isinstance(patch := getattr(network.config, "patch_size", None), int):
+                raise InputError("it is not a vision transformer with square patches.")
+            if image_size % patch:
+                raise InputError(f"the image size must be a multiple of its patches' {patch}.")
+            self._size, self.grid = image_size, image_size // patch
+            _keep_layers(network, layers)
+            takes = inspect.signature(network.forward).parameters
+            self._options = {name: True for name in ["interpolate_pos_encoding"] if name in takes}
+            ramp = (np.arange(32 * 32 * 3).reshape(32, 32, 3) * 7 % 256).astype(np.uint8)
+            self.probe = self([ramp])[0].float().mean((0, 1))
+            """Its answer to a fixed picture, by which a saved model knows its encoder again."""
+
+    @torch.no_grad()
+    def __call__(self, frames: Sequence[Frame]) -> Tensor:
+        """Frames x rows x columns x width, in float16, as the cache keeps them."""
+        shape, bicubic = (self._size, self._size), PIL.Image.Resampling.BICUBIC
+        resized = np.stack([PIL.Image.fromarray(frame).resize(shape, bicubic) for frame in frames])
+        pixels = ((torch.from_numpy(resized) / 255 - self._mean) / self._std).permute(0, 3, 1, 2)
+        output = self._network(pixel_values=pixels.to(_device()), **self._options)
+        # Class and register tokens come before the patches.
+        patches = output.last_hidden_state[:, -(self.grid**2) :]
+        return patches.unflatten(1, (self.grid, self.grid)).half().cpu()
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the weights and settings that decide the features."""
+        digest = hashlib.sha256(str(self._size).encode())
+        for tensor in (self._mean, self._std, *self._network.parameters()):
+            digest.update(tensor.cpu().numpy().tobytes())
+        return digest.hexdigest()[:32]
+
+
+class TextEncoder:
+    """The mean of a text encoder's last states, at length 1."""
+
+    def __init__(self, name: str) -> None:
+        with _loading(name):
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            self._network = _network(name)
+            positions = getattr(self._network.config, "max_position_embeddings", 512)
+            self._limit = min(self._tokenizer.model_max_length, positions)
+            self.probe = self("open the drawer")
+
+    @torch.no_grad()
+    def __call__(self, text: str) -> Tensor:
+        ids = self._tokenizer(text, return_tensors="pt", verbose=False)["input_ids"]
+        if not 0 < ids.shape[1] <= self._limit:
+            raise InputError(
+                f"The task {quoted([text])} has {ids.shape[1]:,} tokens, "
+                f"and the text encoder takes 1 to {self._limit:,}."
+            )
+        states = self._network(input_ids=ids.to(_device())).last_hidden_state[0]
+        return torch.nn.functional.normalize(states.mean(0), dim=0).cpu()
+
+
+def _device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _network(name: str) -> Any:
+    network = transformers.AutoModel.from_pretrained(
+        name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+    )
+    return network.to(_device()).eval().requires_grad_(False)
+
+
+def _keep_layers(network: Any, layers: int) -> None:
+    depth = network.config.num_hidden_layers
+    if layers > depth:
+        raise InputError(f"it has {depth} layers, so {layers} cannot be used. Set --layers.")
+    lists = (module for module in network.modules() if isinstance(module, torch.nn.ModuleList))
+    del next(blocks for blocks in lists if len(blocks) == depth)[layers:]
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # The hub and transformers each raise kinds of their own.
+        cause = describe(error)
+        if isinstance(error, OSError) and not Path(name).exists():
+            cause = f"it is no folder, and the hub did not give it: {cause}"
+        raise InputError(f"Cannot use {name} as an encoder: {cause[:400]}") from error
