@@ -140,7 +140,7 @@ def _encode(
     for index in track(range(len(footage)), "encoding"):
         clip = footage.clip(index, model.frames)
         inputs[index] = model.head.compress(cache.features(clip.frames))
-        progress[index] = progress_targets(clip, footage.outcome[index])
+        progress[index] = progress_targets(clip, float(footage.outcome[index]))
     rank, beaten = footage.grades.bounds(footage.margin)
     task = np.unique(footage.grades.task, return_inverse=True)[1]
     columns = task, rank, beaten[rank], footage.success.astype(np.float32), progress

@@ -44,7 +44,8 @@ class FrameEncoder:
     def __call__(self, frames: Sequence[Frame]) -> Tensor:
         """Frames x rows x columns x width, in float16, as the cache keeps them."""
         shape, bicubic = (self._size, self._size), PIL.Image.Resampling.BICUBIC
-        resized = np.stack([PIL.Image.fromarray(frame).resize(shape, bicubic) for frame in frames])
+        images = (PIL.Image.fromarray(frame).resize(shape, bicubic) for frame in frames)
+        resized = np.stack([np.asarray(image) for image in images])
         pixels = ((torch.from_numpy(resized) / 255 - self._mean) / self._std).permute(0, 3, 1, 2)
         output = self._network(pixel_values=pixels.to(_device()), **self._options)
         # Class and register tokens come before the patches.
