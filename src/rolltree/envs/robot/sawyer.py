@@ -1,6 +1,5 @@
 """A Meta-World task that obeys the seed of `reset`, with a camera that needs no screen."""
 
-import atexit
 import functools
 import os
 import sys
@@ -53,12 +52,11 @@ def _open_gl() -> Any:
             from mujoco.osmesa import GLContext
         else:
             from mujoco import GLContext
-        context = GLContext(16, 16)
+        # It lasts as long as the process, and its destructor fails at the interpreter's shutdown.
+        context = type("Lasting", (GLContext,), {"__del__": lambda _: None})(16, 16)
         context.make_current()
     except Exception as error:  # Without its library, PyOpenGL fails with an AttributeError.
         raise cannot_render(error) from error
-    # Left to the interpreter's shutdown, its destructor prints a traceback.
-    atexit.register(_open_gl.cache_clear)
     return context
 
 
