@@ -3,8 +3,8 @@
     python benchmarks/robot.py methods --out runs/methods [KEY=VALUE ...]
     python benchmarks/robot.py few --out runs/few [KEY=VALUE ...]
 
-`methods` gives each action tokenizer the same demonstrations and the same steps of SFT. `few` trains
-on few demonstrations until success on other goals stops rising, and then goes on with GRPO.
+`methods` gives each action tokenizer the same demonstrations and the same steps of SFT. `few`
+trains on few demonstrations until success on other goals stops rising, and then goes on with GRPO.
 """
 
 import argparse

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rolltree.recipes.robot.driver import RobotPolicy
     from rolltree.recipes.starter import init
     from rolltree.recipes.training import train
+    from rolltree.training.reward_model import train_reward_model
 
 __all__ = [
     "Config",
@@ -23,6 +24,7 @@ __all__ = [
     "init",
     "load_config",
     "train",
+    "train_reward_model",
 ]
 
 # Imported on first use, so that `rolltree --help` and the action tokenizers start without them.
@@ -34,6 +36,7 @@ _HOMES = {
     "evaluate": "recipes.evaluation",
     "export": "interop.export",
     "init": "recipes.starter",
+    "train_reward_model": "training.reward_model",
     "load_config": "recipes.config",
     "train": "recipes.training",
 }

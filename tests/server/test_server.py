@@ -8,6 +8,7 @@ import commands
 import httpx
 import playing
 import pytest
+import websockets
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -84,6 +85,15 @@ def test_the_slots_of_clients_that_vanish_come_free():
             vanishing.socket.close()
         time.sleep(2.1)
         assert [httpx.post(f"{url}/sessions").status_code for _ in range(3)] == [201, 201, 429]
+
+
+def test_reset_goes_on_after_the_session_has_expired():
+    with serving(ADDING, idle_seconds=0.5) as url, Client(url) as client, socket_to(url) as idle:
+        client.reset()
+        time.sleep(0.7)
+        assert client.reset().content == "Add things up."
+        with pytest.raises(websockets.ConnectionClosed):
+            idle.recv(10)
 
 
 def test_a_step_whose_reply_was_lost_is_taken_once(monkeypatch):

@@ -39,7 +39,9 @@ class StateBins:
         low, high = states.min(0), states.max(0)
         kept = [column for column in columns if high[column] - low[column] > 1e-6]
         margin = _MARGIN * (high - low)
-        return cls(len(low), kept, *(x[kept].tolist() for x in (low - margin, high + margin)), bins)
+        return cls(
+            len(low), kept, (low - margin)[kept].tolist(), (high + margin)[kept].tolist(), bins
+        )
 
     def words(self) -> list[list[str]]:
         return [[f"<|s{column}_{n}|>" for n in range(self.bins)] for column in self.columns]

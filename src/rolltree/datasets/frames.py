@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rolltree.datasets.cells import to_images
-from rolltree.datasets.images import _locate, decode_image, unwrap
+from rolltree.datasets.images import decode_image, locate, unwrap
 from rolltree.datasets.robot.recording import natural_order
 from rolltree.datasets.table import quoted
 from rolltree.datasets.text import opened
@@ -57,7 +57,7 @@ def sample_frames(cell: Any, count: int, base: Path | None = None) -> Clip:
     if len(listed) == 1 and isinstance(name := listed[0], str | os.PathLike):
         name = os.fspath(name).strip()
         if not (name.lower().endswith(_STILLS) or name.startswith("data:")):
-            return _from_path(_locate(name, base), count)
+            return _from_path(locate(name, base), count)
     return _pick(listed, count, lambda item: _from_item(item, base))
 
 

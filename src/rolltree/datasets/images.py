@@ -57,7 +57,7 @@ def decode_image(source: Any, base: Path | None) -> tuple[PIL.Image.Image, str |
     if isinstance(source, str) and source.lstrip()[:5].lower() == "data:":
         source = _from_data_uri(source)
     elif isinstance(source, str | os.PathLike):
-        path = _locate(os.fspath(source), base)
+        path = locate(os.fspath(source), base)
         with opened(path) as file:
             _check_size(os.fstat(file.fileno()).st_size, str(path))
             source, name = file.read(), str(path)
@@ -106,7 +106,7 @@ def _from_data_uri(uri: str) -> bytes:
         raise InputError("the image's data URI is not valid base64.") from None
 
 
-def _locate(text: str, base: Path | None) -> Path:
+def locate(text: str, base: Path | None) -> Path:
     text = text.strip()
     if text.startswith("file://"):
         text = urllib.parse.unquote(text.removeprefix("file://"))

@@ -31,8 +31,7 @@ def write_video(path: str | os.PathLike[str], frames: Iterable[Frame], fps: floa
     Players need even sides, so an odd one gets its last row or column twice.
     """
     av, path = _av(), Path(path)
-    if (codec := _CODECS.get(path.suffix.lower())) is None:
-        raise InputError(f"{path}: a video's name ends in one of {', '.join(_CODECS)}.")
+    codec = codec_for(path)
     if not (math.isfinite(fps) and 0.01 <= fps <= 1000):
         raise InputError(f"{path}: a video has 0.01 to 1,000 frames a second, not {fps}.")
     pending = (as_frame(frame, f"{path}, frame {n}") for n, frame in enumerate(frames))
@@ -52,6 +51,12 @@ def write_video(path: str | os.PathLike[str], frames: Iterable[Frame], fps: floa
             even = np.pad(frame, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
             video.mux(stream.encode(av.VideoFrame.from_ndarray(even, format="rgb24")))
         video.mux(stream.encode())
+
+
+def codec_for(path: Path) -> str:
+    if (codec := _CODECS.get(path.suffix.lower())) is None:
+        raise InputError(f"{path}: a video's name ends in one of {', '.join(_CODECS)}.")
+    return codec
 
 
 def read_video(path: str | os.PathLike[str], only: Container[int] | None = None) -> Iterator[Frame]:

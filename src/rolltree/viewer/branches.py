@@ -1,8 +1,8 @@
 """A group as its prefix tree. An episode's sessions are taken end to end."""
 
-import os
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import takewhile
 from statistics import fmean
 from typing import Any
 
@@ -34,7 +34,8 @@ def describe_tree(episodes: Mapping[int, Episode], words: Words) -> list[dict[st
     waiting: list[tuple[int | None, list[int], int]] = [(None, list(episodes), 0)]
     while waiting:
         parent, rows, start = waiting.pop()
-        stop = len(os.path.commonprefix([keys[row] for row in rows]))  # type: ignore[arg-type]
+        columns = zip(*(keys[row][start:] for row in rows), strict=False)
+        stop = start + sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
         onward = defaultdict(list)
         for row in rows:
             onward[keys[row][stop] if stop < len(keys[row]) else None].append(row)

@@ -35,7 +35,7 @@ class Robot:
         image_size: Annotated[int, Field(ge=16, le=2048)] = 224,
         execute: Count | None = None,
         max_steps: Count = 200,
-        stop_at_success: bool = True,
+        stop_at_success: bool | None = None,
         success_bonus: float = 1.0,
         reward_scale: float | None = None,
     ) -> None:
@@ -181,7 +181,9 @@ class Robot:
         self._seen, reward, terminated, truncated, info = self._simulator.step(action)
         self._taken.append(action)
         self._succeeded |= bool(info.get("success") or info.get("is_success"))
-        self._terminated = bool(terminated or (self._succeeded and self._stop_at_success))
+        # A reward model knows trajectories of one length, and takes a short one for a failure.
+        stop = not self.judge if self._stop_at_success is None else self._stop_at_success
+        self._terminated = bool(terminated or (self._succeeded and stop))
         self._stopped = bool(terminated or truncated or len(self._taken) >= self._max_steps)
         return float(reward)
 
