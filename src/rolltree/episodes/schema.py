@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from typing import Any
 
 import pyarrow as pa
@@ -132,7 +131,7 @@ def _span_to_row(span: Span) -> dict[str, Any]:
         "origin": span.origin,
         "tokens": span.tokens,
         "logprobs": span.logprobs,
-        "sampling": span.sampling and asdict(span.sampling),
+        "sampling": span.sampling and vars(span.sampling),
         "image": span.image and _reference(span.image),
     }
 
