@@ -1,6 +1,8 @@
 """The command line, run in this process or in one of its own."""
 
 import json
+import os
+import socket
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -9,6 +11,9 @@ from unittest import mock
 import pytest
 
 from rolltree.cli import main
+
+SLOW = bool(os.environ.get("ROLLTREE_SLOW"))
+slow = pytest.mark.skipif(not SLOW, reason="`make test-slow` runs this")
 
 
 @dataclass
@@ -31,6 +36,17 @@ def run(capsys, *arguments):
 def start(*arguments):
     command = [sys.executable, "-m", "rolltree", *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def untimed(run):
+    metrics = lines(run / "metrics.jsonl")
+    return [{k: v for k, v in line.items() if "seconds" not in k} for line in metrics]
 
 
 def sets(settings):

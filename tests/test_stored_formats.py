@@ -16,10 +16,12 @@ FIXTURES = Path(__file__).parent / "fixtures"
 def test_episodes_of_format_1(tmp_path):
     folder = FIXTURES / "episodes-1"
     export(folder, tmp_path / "sessions.jsonl")
-    assert lines(tmp_path / "sessions.jsonl") == lines(folder / "expected.jsonl")
+    expected = [line | {"token_exact": True} for line in lines(folder / "expected.jsonl")]
+    assert lines(tmp_path / "sessions.jsonl") == expected
     seen, failed = EpisodeStore.of_run(folder)
     first, summary, last = seen.sessions
-    assert {span.origin for session in seen.sessions for span in session.spans} == set(Origin)
+    origins = {span.origin for session in seen.sessions for span in session.spans}
+    assert origins == set(Origin) - {Origin.RETOKENIZED}
     assert first.spans[1].image.pixels().size == (4, 2)
     assert first.spans[2].sampling.allowed == ((30, 31),)
     assert seen.messages[0]["content"][0]["image"].source == "photo.png"

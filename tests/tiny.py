@@ -97,11 +97,11 @@ def save_model(name, folder):
     return tokenizer().save_pretrained(folder)
 
 
-def _save_idefics3(folder):
+def _save_idefics3(folder, **text):
     words = tokenizer(WITH_IMAGES.replace("IMAGE", "<image>"))
     vision = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
     config = tf.Idefics3Config(
-        text_config=text_config("llama").to_dict(),
+        text_config=text_config("llama", **text).to_dict(),
         vision_config=vision | dict(image_size=64, patch_size=4, initializer_range=0.2),
         image_token_id=SPECIAL.index("<image>"),
         pad_token_id=END,

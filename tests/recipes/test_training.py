@@ -7,7 +7,7 @@ import commands
 import pytest
 import tiny
 import torch
-from commands import lines, write_lines
+from commands import lines, untimed, write_lines
 from safetensors.torch import load_file
 
 from rolltree import Progress, evaluate, load_config, train
@@ -22,11 +22,6 @@ def config(model_folder):
         return load_config(recipe, base | {k.replace("__", "."): v for k, v in settings.items()})
 
     return make
-
-
-def untimed(run):
-    metrics = lines(run / "metrics.jsonl")
-    return [{k: v for k, v in line.items() if "seconds" not in k} for line in metrics]
 
 
 def test_grpo_learns(config, tmp_path):

@@ -166,3 +166,29 @@ def test_collapse_is_told_from_mastery(success, warnings, caplog):
     for _ in range(12):
         watch.check(flat | {"success_rate": success})
     assert caplog.text.count("collapse") == warnings
+
+
+def test_stale_tokens_get_a_capped_weight_and_are_clipped_around_the_old_weights(policy):
+    rows = [[prompt(20, 21), sampled(*range(30, 50), logprob=value)] for value in (-7.0, -6.0)]
+    group = [episode(1, rows[0]), episode(0, rows[1])]
+    trainer = trainer_of(policy, importance_cap=1.5, scale_rewards=False, updates_per_batch=2)
+    with torch.no_grad():
+        old = torch.stack([tiny.plain_logprobs(policy, e.sessions[0])[0] for e in group])
+    weight = (old - torch.tensor([[-7.0], [-6.0]])).exp()
+    advantage, clipped = torch.tensor([[0.5], [-0.5]]), []
+
+    def compare(*_):
+        found = tiny.gradients(policy)
+        with torch.enable_grad():
+            now = torch.stack([tiny.plain_logprobs(policy, e.sessions[0])[0] for e in group])
+            ratio = (now - old).exp()
+            gain = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+            (-weight.clamp(max=1.5) * gain).mean().backward()
+        torch.nn.utils.clip_grad_norm_(trainer.weights.values(), 1.0)
+        tiny.assert_same_gradients(found, {n: w.grad for n, w in trainer.weights.items()})
+        clipped.append(bool(((ratio - 1).abs() > 0.2).any()))
+
+    trainer.optimizer.register_step_pre_hook(compare)
+    metrics = trainer.update([group], 3e-3)
+    assert clipped == [False, True]
+    assert 0 < metrics["capped_tokens"] == (weight > 1.5).sum() < 40

@@ -16,6 +16,7 @@ from rich.table import Column, Table
 from rolltree.chat.template import Chat
 from rolltree.episodes import Episode
 from rolltree.recipes.progress import Progress
+from rolltree.training.ranks import launched_rank
 
 _STEP_FIGURES = {
     "mean_reward": "reward {:6.3f}",
@@ -47,7 +48,7 @@ class _Display(Progress, logging.Handler):
             refresh_per_second=2,
             speed_estimate_period=120,
             redirect_stdout=False,
-            disable=not self._console.is_terminal,
+            disable=not self._console.is_terminal or bool(launched_rank()),
         )
         self._spoke = time.monotonic()
 
@@ -101,7 +102,7 @@ class _Display(Progress, logging.Handler):
 @contextmanager
 def live_progress(preview: int = 0, preview_chars: int = 0) -> Iterator[Progress]:
     display, logger = _Display(preview, preview_chars), logging.getLogger("rolltree")
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.WARNING if launched_rank() else logging.INFO)
     logger.addHandler(display)
     try:
         # What an environment prints must not end up among the results.
@@ -144,6 +145,8 @@ def _rows(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield from ((f"ended: {why}", str(count)) for why, count in reasons if why != "terminated")
     if figures["temperature"] is not None:
         yield "temperature", f"{figures['temperature']:g}"
+    if not figures.get("token_exact", True):
+        yield "token-exact", "no"
 
 
 def printable(text: str) -> str:

@@ -37,12 +37,15 @@ def train(
     from rolltree import load_config, train
     from rolltree.cli.display import live_progress, print_figures
     from rolltree.recipes.folder import RunFolder
+    from rolltree.training.ranks import launched_rank
 
     config = load_config(source, overrides or ())
     out = out if resume else RunFolder.named(out, "train").path
     with live_progress(preview, preview_chars) as progress:
         summary = train(config, out, resume=resume, progress=progress)
-    columns = ("random", "scripted", "before", "after_sft", "after")
+    if launched_rank():
+        return
+    columns = ("random", "scripted", "endpoint", "before", "after_sft", "after")
     print_figures({name: summary[name] for name in columns if summary.get(name)})
     typer.echo(f"Trained {summary['steps']} steps in {summary['seconds']:.0f} s. Saved in {out}")
 
@@ -54,7 +57,9 @@ def evaluate(
     episodes: Annotated[
         int | None, Option(min=1, help="By default, a file once through, or eval.episodes.")
     ] = None,
-    policy: Annotated[Literal["model", "random", "scripted"], Option(help="Who acts.")] = "model",
+    policy: Annotated[
+        Literal["model", "random", "scripted", "endpoint"], Option(help="Who acts.")
+    ] = "model",
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Play episodes without training, and report how they went.
@@ -64,11 +69,14 @@ def evaluate(
     from rolltree import evaluate, load_config
     from rolltree.cli.display import live_progress, print_figures
     from rolltree.recipes.folder import RunFolder
+    from rolltree.training.ranks import launched_rank
 
     config = load_config(source, overrides or ())
     out = RunFolder.named(out, "eval").path
     with live_progress() as progress:
         figures = evaluate(config, out, episodes=episodes, policy=policy, progress=progress)
+    if launched_rank():
+        return
     if as_json:
         typer.echo(json.dumps(figures))
     else:

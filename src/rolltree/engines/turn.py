@@ -64,6 +64,12 @@ class Turn:
         self.draft = []
         self._advance(known)
 
+    def append(self, token: int, logprob: float) -> None:
+        """Write a token that was drawn elsewhere."""
+        self._drawn.append(_Drawn(token, logprob, self.choice))
+        self._tokens.append(token)
+        self._advance(len(self._tokens) - 1)
+
     def spans(self) -> tuple[Span, ...]:
         spans = []
         for barred, group in groupby(self._drawn, lambda d: d.choice and d.choice.barred):

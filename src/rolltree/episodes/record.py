@@ -18,6 +18,7 @@ class Origin(StrEnum):
     SAMPLED = "sampled"
     FORCED = "forced"
     DEMONSTRATED = "demonstrated"
+    RETOKENIZED = "retokenized"
 
 
 class FinishReason(StrEnum):
@@ -64,7 +65,7 @@ class Span:
 
     @property
     def trained(self) -> bool:
-        return self.origin in (Origin.SAMPLED, Origin.DEMONSTRATED)
+        return self.origin in (Origin.SAMPLED, Origin.DEMONSTRATED, Origin.RETOKENIZED)
 
     @property
     def written(self) -> bool:
@@ -132,6 +133,11 @@ class Episode:
     error: str | None = None
     counts: Mapping[str, int] = field(default_factory=dict)
     """Turns, and whatever was cut, refused or retried."""
+
+    @property
+    def token_exact(self) -> bool:
+        """False where a chat endpoint took the turns: what it saw and sampled is not known."""
+        return all(span.origin is not Origin.RETOKENIZED for s in self.sessions for span in s.spans)
 
     @property
     def reward_parts(self) -> dict[str, float]:

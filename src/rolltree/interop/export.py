@@ -79,6 +79,7 @@ def _sessions(episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:
                 "reward": episode.reward,
                 "finish_reason": episode.finish_reason,
                 "restricted": session.restricted,
+                "token_exact": episode.token_exact,
                 "temperature": next((how.temperature for how in drawn), None),
                 "token_ids": session.token_ids,
                 "loss_mask": session.loss_mask,

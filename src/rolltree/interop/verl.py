@@ -43,8 +43,13 @@ _SCHEMA = pa.schema(_TENSORS | _OTHERS, metadata={_VERSION_KEY: str(FORMAT_VERSI
 def write(
     episodes: Sequence[Episode], path: Path, prompt_length: int | None, response_length: int | None
 ) -> int:
+    if inexact := next((episode for episode in episodes if not episode.token_exact), None):
+        raise InputError(
+            f"episode {inexact.episode_id} came from a chat endpoint, and is not token-exact as "
+            "GRPO needs. Export it with --format trl-sft."
+        )
     sessions = [(episode, session) for episode in episodes for session in episode.sessions]
-    sizes = [(n := _prompt_size(session), len(session) - n) for _, session in sessions]
+    sizes = [(n := prompt_size(session), len(session) - n) for _, session in sessions]
     widths = []
     for side, (name, given) in enumerate(
         (("prompt", prompt_length), ("response", response_length))
@@ -92,7 +97,7 @@ def to_dataproto(path: str | Path) -> Any:
     return DataProto.from_dict(tensors=tensors, non_tensors=arrays)
 
 
-def _prompt_size(session: Session) -> int:
+def prompt_size(session: Session) -> int:
     first = next(i for i, span in enumerate(session.spans) if span.written)
     return sum(len(span.tokens) for span in session.spans[:first])
 
@@ -101,7 +106,7 @@ def _rows(group: Sequence[Episode], left: int, right: int) -> Iterator[dict[str,
     rewards = [episode.reward for episode in group if episode.reward is not None]
     for index, (episode, advantage) in enumerate(zip(group, advantages(rewards), strict=True)):
         for session_id, session in enumerate(episode.sessions):
-            before = left - _prompt_size(session)
+            before = left - prompt_size(session)
             padding = (before, left + right - before - len(session))
             ids, mask = np.pad(session.token_ids, padding), np.pad(session.loss_mask, padding)
             attention = np.pad(np.ones(len(session), dtype=np.int64), padding)

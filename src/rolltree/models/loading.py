@@ -103,11 +103,14 @@ def load_policy(config: ModelConfig, *, seed: int = 0, training: bool = True) ->
     return policy
 
 
-def save_policy(policy: Policy, folder: Path) -> None:
-    """Write safetensors that plain transformers, or peft for an adapter, loads."""
+def save_policy(policy: Policy, folder: Path, weights: dict[str, Any] | None = None) -> None:
+    """Write safetensors that plain transformers, or peft for an adapter, loads.
+
+    `weights` stand in for the network's own state, where that is sharded.
+    """
     with atomic(folder) as scratch:
         adapter = {"save_embedding_layers": False} if policy.network is not policy.model else {}
-        policy.network.save_pretrained(scratch, **adapter)
+        policy.network.save_pretrained(scratch, state_dict=weights, **adapter)
         save_chat(policy.chat, scratch)
         (scratch / "README.md").unlink(missing_ok=True)
 

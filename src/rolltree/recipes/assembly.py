@@ -3,20 +3,26 @@
 import asyncio
 import concurrent.futures
 from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rolltree.chat.template import Chat
 from rolltree.datasets import Tasks, load_tasks
 from rolltree.datasets.folders import task_files
+from rolltree.engines.protocol import Engine
 from rolltree.envs.registry import environment_factory, first_instance
 from rolltree.envs.usercode import load_object
 from rolltree.errors import InputError, did_you_mean
 from rolltree.recipes.config import Config
+from rolltree.recipes.folder import RunFolder
 from rolltree.recipes.robot.equipment import equipped
 from rolltree.rollout.actors import Actor, ModelActor, RandomActor, ScriptedActor
+from rolltree.rollout.endpoint import EndpointActor
 from rolltree.rollout.loop import Stage
 from rolltree.rollout.memory import structured_memory
+from rolltree.training.ranks import Ranks
 
 if TYPE_CHECKING:
     from rolltree.engines.local import LocalEngine
@@ -25,8 +31,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 DEFAULT_WINDOW = 16_000
-BASELINES: dict[str, Actor] = {"random": RandomActor(), "scripted": ScriptedActor()}
-_CONDENSERS = {"none": None, "last_turns": None, "summary": None, "memory": structured_memory}
+_CONDENSERS = {
+    **dict.fromkeys(("none", "last_turns", "summary", "endpoint")),
+    "memory": structured_memory,
+}
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,7 @@ def prepare_stage(config: Config) -> Callable[[Chat, int | None], Stage]:
     condenser = _CONDENSERS[name] if name in _CONDENSERS else load_object(name)
     if config.context.summary_model and name != "summary":
         raise InputError("context.summary_model is used only with context.condenser=summary.")
+    writer = EndpointActor(config.endpoint, 0.0) if name == "endpoint" else None
 
     def stage(chat: Chat, model_limit: int | None) -> Stage:
         size = window_size(config, model_limit)
@@ -72,7 +81,8 @@ def prepare_stage(config: Config) -> Callable[[Chat, int | None], Stage]:
             )
         make = equipped(factory, config, chat)
         parts = (make, chat, config.rollout, config.context, size, config.env.success_reward)
-        return Stage(*parts, condenser, _summariser(config), config.deterministic)
+        summariser = (writer, chat, max(size, DEFAULT_WINDOW)) if writer else _summariser(config)
+        return Stage(*parts, condenser, summariser, config.deterministic)
 
     return stage
 
@@ -90,9 +100,27 @@ def local_engine(config: Config, policy: "Policy") -> "LocalEngine":
     return LocalEngine(policy, cache_mb=config.rollout.cache_mb, lockstep=config.deterministic)
 
 
-def model_actor(config: Config, engine: "LocalEngine", temperature: float) -> Actor:
+def model_actor(config: Config, engine: Engine, temperature: float) -> Actor:
     rollout = config.rollout
     return ModelActor(engine, temperature, rollout.legal_actions_only, rollout.min_new_tokens)
+
+
+def other_actor(config: Config, name: str) -> Actor:
+    """A policy other than the run's own model."""
+    if name == "endpoint":
+        return EndpointActor(config.endpoint, config.eval.temperature)
+    if name not in ("random", "scripted"):
+        raise InputError(f"the policy is model, random, scripted or endpoint, not {name!r}.")
+    return RandomActor() if name == "random" else ScriptedActor()
+
+
+def claim_folder(
+    ranks: Ranks, stack: ExitStack, out: str | Path | None, kind: str, *, resume: bool = False
+) -> RunFolder:
+    """The folder, which rank 0 holds until `stack` closes."""
+    folder = RunFolder(ranks.lead(lambda: RunFolder.named(out, kind).path))
+    ranks.lead(lambda: stack.enter_context(folder.claimed(resume=resume)))
+    return folder
 
 
 def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:

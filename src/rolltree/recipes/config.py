@@ -9,6 +9,7 @@ import pydantic
 import tomli_w
 
 from rolltree.datasets import read_text
+from rolltree.engines.config import EndpointConfig, VllmConfig
 from rolltree.envs.config import EnvConfig
 from rolltree.envs.registry import ROBOTS
 from rolltree.errors import InputError, did_you_mean
@@ -25,6 +26,7 @@ RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml
 _FILES = ("env.data", "env.eval_data", "env.corpus", "train.data", "model.chat_template")
 _FOLDERS_OR_NAMES = ("model.name", "context.summary_model", "env.folder", "robot.reward_model")
 _CODE = ("env.name", "env.reward", "context.condenser", "env.task", "env.expert")
+_MAY_HOLD_SECRETS = ("vllm.urls", "endpoint.url")
 _CUTS_THE_TAIL = ("top_p", "top_k", "min_p")
 
 
@@ -39,6 +41,8 @@ class Config(Section):
     context: ContextConfig = ContextConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
+    vllm: VllmConfig = VllmConfig()
+    endpoint: EndpointConfig = EndpointConfig()
     robot: RobotConfig = RobotConfig()
 
     def to_toml(self) -> str:
@@ -162,10 +166,14 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
 def _explain(key: str, problem: Any) -> str:
     if problem["type"] != "extra_forbidden":
         message = problem["msg"].removeprefix("Value error, ")
-        given = "" if isinstance(problem["input"], Mapping) else f", not {problem['input']!r:.80}"
+        hidden = isinstance(problem["input"], Mapping) or key in _MAY_HOLD_SECRETS
+        given = "" if hidden else f", not {problem['input']!r:.80}"
         return f"{message[0].lower()}{message[1:]}{given}."
     if key.endswith(_CUTS_THE_TAIL):
         return "not supported: training needs the whole distribution. Lower the temperature."
+    table, _, name = key.partition(".")
+    if table in ("vllm", "endpoint") and name in ("key", "api_key"):
+        return f"keys are never stored. Name an environment variable as {table}.key_variable."
     if isinstance(problem["input"], Mapping) and problem["input"]:
         key = f"{key}.{next(iter(problem['input']))}"
     elsewhere = [known for known in known_keys() if known.endswith("." + key.rpartition(".")[2])]

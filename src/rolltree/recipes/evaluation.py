@@ -1,26 +1,34 @@
 """`rolltree eval`."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from rolltree.datasets import Tasks
-from rolltree.episodes.record import Episode
 from rolltree.errors import InputError
 from rolltree.recipes.assembly import (
-    BASELINES,
     TaskSplit,
-    local_engine,
+    claim_folder,
     model_actor,
+    other_actor,
     prepare_stage,
     run_to_end,
 )
 from rolltree.recipes.config import Config
 from rolltree.recipes.folder import RunFolder
+from rolltree.recipes.playing import Groups, play_share, pooled
 from rolltree.recipes.progress import Progress
 from rolltree.rollout.actors import Actor, ModelActor
-from rolltree.rollout.loop import Stage, collect
+from rolltree.rollout.endpoint import EndpointActor
+from rolltree.rollout.loop import Stage
 from rolltree.rollout.schedule import evaluation_jobs
 from rolltree.rollout.scores import evaluation, without_tokens
+from rolltree.training.ranks import Ranks, joined
+
+if TYPE_CHECKING:
+    from rolltree.models.policy import Policy
 
 _EPISODES_A_FILE = 1024
 
@@ -30,39 +38,39 @@ def evaluate(
     out: str | Path | None = None,
     *,
     episodes: int | None = None,
-    policy: Literal["model", "random", "scripted"] = "model",
+    policy: Literal["model", "random", "scripted", "endpoint"] = "model",
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Play episodes, store them in the new folder `out`, and return their figures.
 
     Without `episodes`, a file of tasks is run once through.
     """
-    progress = progress or Progress()
-    if policy != "model" and policy not in BASELINES:
-        raise InputError(f"the policy is model, random or scripted, not {policy!r}.")
-    build_stage = prepare_stage(config)
-    tasks = TaskSplit.load(config, hold_out=False).evaluation
-    if episodes is None:
-        episodes = len(tasks) * config.eval.samples if tasks else config.eval.episodes
-    if episodes < 1:
-        raise InputError("there are no episodes to play. Give --episodes, of at least 1.")
-    folder = RunFolder.named(out, "eval")
-    with folder.claimed():
+    with joined() as ranks, ExitStack() as stack:
+        progress = progress if progress and ranks.leads else Progress()
+        with ranks.together():
+            build_stage = prepare_stage(config)
+            tasks = TaskSplit.load(config, hold_out=False).evaluation
+            if episodes is None:
+                episodes = len(tasks) * config.eval.samples if tasks else config.eval.episodes
+            if episodes < 1:
+                raise InputError("there are no episodes to play. Give --episodes, of at least 1.")
+            actor = None if policy == "model" else other_actor(config, policy)
+        folder = claim_folder(ranks, stack, out, "eval")
         progress.begin(f"Loading {config.model.name}")
-        from rolltree.models.loading import load_chat, load_policy, model_limit
+        from rolltree.models.loading import load_chat, model_limit
 
-        if policy == "model":
-            model = load_policy(config.model, training=False)
+        if actor is None:
+            actor, model = stack.enter_context(_own_model(config, ranks, folder.path))
             stage = build_stage(model.chat, model.max_tokens)
-            actor = model_actor(config, local_engine(config, model), config.eval.temperature)
         else:
-            stage = build_stage(load_chat(config.model), model_limit(config.model))
-            actor = BASELINES[policy]
-        folder.begin("eval", config, {"env.data": tasks.fingerprint} if tasks else {})
+            with ranks.together():
+                stage = build_stage(load_chat(config.model), model_limit(config.model))
+        data = {"env.data": tasks.fingerprint} if tasks else {}
+        ranks.lead(partial(folder.begin, "eval", config, data))
         if tasks:
             tasks[:episodes].check_in_background()
         progress.begin("Evaluating", episodes)
-        return run_to_end(measure(config, stage, actor, tasks, episodes, folder, progress))
+        return run_to_end(measure(config, stage, actor, tasks, episodes, folder, progress, ranks))
 
 
 async def measure(
@@ -73,16 +81,42 @@ async def measure(
     episodes: int,
     folder: RunFolder,
     progress: Progress,
+    ranks: Ranks,
 ) -> dict[str, Any]:
     jobs = evaluation_jobs(tasks, config.seed, episodes, config.eval.samples)
-    groups: list[list[Episode]] = []
+    groups: Groups = []
     size = max(1, _EPISODES_A_FILE // jobs[0].size)
     for part, start in enumerate(range(0, len(jobs), size)):
-        played = await collect(stage, actor, jobs[start : start + size], progress.advance)
-        folder.episodes.append([episode for group in played for episode in group], part)
+        these = jobs[start : start + size]
+        played = await pooled(ranks, play_share(ranks, stage, actor, these, progress.advance))
+        stored = [episode for group in played for episode in group]
+        for _ in range(len(stored) - sum(job.size for job in ranks.share(these))):
+            progress.advance()
+        ranks.lead(partial(folder.episodes.append, stored, part))
         groups += [[without_tokens(episode) for episode in group] for group in played]
     figures = evaluation(groups)
-    figures["temperature"] = actor.temperature if isinstance(actor, ModelActor) else None
-    figures["legal_actions_only"] = config.rollout.legal_actions_only
-    folder.write_json("summary.json", figures)
+    exact = not isinstance(actor, EndpointActor)
+    samples = isinstance(actor, ModelActor | EndpointActor)
+    figures["temperature"] = config.eval.temperature if samples else None
+    figures["legal_actions_only"] = config.rollout.legal_actions_only and exact
+    figures["token_exact"] = exact
+    ranks.lead(partial(folder.write_json, "summary.json", figures))
     return figures
+
+
+@contextmanager
+def _own_model(config: Config, ranks: Ranks, folder: Path) -> Iterator[tuple[Actor, "Policy"]]:
+    from rolltree.models.loading import load_policy
+    from rolltree.recipes.samplers import open_sampler, refuse_what_vllm_cannot
+    from rolltree.training.layout import Layout
+
+    with ranks.together():
+        if config.vllm.urls:
+            refuse_what_vllm_cannot(config, training=False)
+        # For vLLM an adapter has to stay apart from its base, as it does in training.
+        policy = load_policy(config.model, training=bool(config.vllm.urls))
+    with (
+        open_sampler(config, policy, Layout(policy, ranks), folder) as sampler,
+        sampler.current() as engine,
+    ):
+        yield model_actor(config, engine, config.eval.temperature), policy

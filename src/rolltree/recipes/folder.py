@@ -1,19 +1,20 @@
 """A run's folder."""
 
 import json
-import shutil
+import os
 import time
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from rolltree.episodes import EpisodeStore
-from rolltree.errors import InputError, RunError, describe
-from rolltree.files import write_text
+from rolltree.errors import InputError, describe
+from rolltree.files import SCRATCH, delete, write_text, writing
 from rolltree.recipes.config import Config, flatten
 
 FORMAT_VERSION = 1
@@ -30,6 +31,18 @@ _MAY_CHANGE = (
     "rollout.max_concurrent",
     "rollout.tool_seconds",
     "model.device",
+    "train.parallel",
+    "train.report_to",
+    "vllm.urls",
+    "vllm.key_variable",
+    "vllm.request_seconds",
+    "vllm.retry_seconds",
+    "vllm.tolerance",
+    "endpoint.url",
+    "endpoint.key_variable",
+    "endpoint.max_concurrent",
+    "endpoint.request_seconds",
+    "endpoint.retry_seconds",
 )
 _LOCK = ".lock"
 
@@ -40,6 +53,7 @@ class RunFolder:
         self.episodes = EpisodeStore(self.path / "episodes")
         self.checkpoints = self.path / "checkpoints"
         self._metrics = self.path / "metrics.jsonl"
+        self._record = self.path / "run.json"
 
     @classmethod
     def named(cls, out: str | Path | None, kind: str) -> "RunFolder":
@@ -49,10 +63,15 @@ class RunFolder:
         names = (stem if n == 1 else f"{stem}-{n}" for n in range(1, 1000))
         return cls(next(name for name in names if not Path(name).exists()))
 
+    @property
+    def blank(self) -> bool:
+        """No run got as far as storing its config here, so any may start."""
+        return self._entries() <= {self._record.name}
+
     @contextmanager
     def claimed(self, *, resume: bool = False) -> Iterator[None]:
         """Be the folder's only writer. A run that fails before any result leaves nothing."""
-        if resume and not (self.path / "run.json").is_file():
+        if resume and not (self.path.is_dir() and (self.blank or self._record.is_file())):
             raise InputError(f"{self.path}: there is no run here to resume.")
         existed = self.path.exists()
         if not resume and existed and (self.path.is_file() or self._entries()):
@@ -77,9 +96,9 @@ class RunFolder:
 
     def begin(self, command: str, config: Config, data: Mapping[str, str]) -> None:
         """`data` holds the fingerprints of what the run reads."""
-        write_text(self.path / "config.toml", config.to_toml())
         run = {"format_version": FORMAT_VERSION, "command": command, "data": dict(data)}
         self.write_json("run.json", run)
+        write_text(self.path / "config.toml", config.to_toml())
 
     def check_same(self, config: Config, data: Mapping[str, str]) -> None:
         try:
@@ -106,19 +125,28 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Forget what came after a checkpoint. It is about to be done again."""
-        self.episodes.drop_after(step)
-        if self._metrics.exists():
-            lines = self._metrics.read_text(encoding="utf-8").splitlines(keepends=True)
-            write_text(self._metrics, "".join(lines[:step]))
-        for path in list(self.path.rglob(".*.partial")):
-            _remove(path)
+        with writing(self.path):
+            self.episodes.drop_after(step)
+            if self._metrics.exists():
+                with self._metrics.open("rb+") as file:
+                    file.truncate(sum(map(len, islice(file, step))))
+            for path in list(self.path.rglob(SCRATCH)):
+                delete(path)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        try:
-            with self._metrics.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(metrics) + "\n")
-        except OSError as error:
-            raise RunError(f"{self._metrics}: cannot write: {error.strerror}") from error
+        with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(metrics) + "\n")
+            # A checkpoint must not outlast the lines of its own steps in a power cut.
+            file.flush()
+            os.fsync(file.fileno())
+
+    def logged(self) -> Iterator[dict[str, Any]]:
+        if self._metrics.exists():
+            with self._metrics.open("rb") as file:
+                try:
+                    yield from map(json.loads, file)
+                except ValueError as error:
+                    raise InputError(f"{self._metrics}: damaged: {describe(error)}") from error
 
     def write_json(self, name: str, value: Mapping[str, Any]) -> None:
         write_text(self.path / name, json.dumps(value, indent=2) + "\n")
@@ -126,19 +154,12 @@ class RunFolder:
     def read_json(self, name: str) -> dict[str, Any]:
         return json.loads((self.path / name).read_text(encoding="utf-8"))
 
-    def discard(self, name: str) -> None:
-        _remove(self.path / name)
+    def summary(self) -> dict[str, Any] | None:
+        return self.read_json("summary.json") if (self.path / "summary.json").exists() else None
 
     def _entries(self) -> set[str]:
-        return {entry.name for entry in self.path.iterdir()} - {_LOCK}
+        return {entry.name for entry in self.path.iterdir() if not entry.match(SCRATCH)} - {_LOCK}
 
     def _empty(self, remove: bool) -> None:
         for path in [self.path] if remove else list(self.path.iterdir()):
-            _remove(path)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+            delete(path)

@@ -44,7 +44,7 @@ class ContextConfig(Section):
     history: bool = True
     """Without it, each turn is a session of its own: the task, and the latest observation."""
     condenser: str = "last_turns"
-    """`last_turns`, `memory`, `summary`, `file.py:function`, or `none` to end a full episode."""
+    """`last_turns`, `memory`, `summary`, `endpoint`, `file.py:function`, or `none` to stop."""
     keep_turns: int = Field(default=4, ge=1)
     """The most turns that a new session keeps. They get half of its free room, or the last all."""
     memory_tokens: int = Field(default=512, ge=1)
@@ -60,5 +60,5 @@ class EvalConfig(Section):
     """0 is greedy."""
     samples: int = Field(default=1, ge=1, le=4096)
     """Episodes for each task: the k of pass@k."""
-    baselines: list[Literal["random", "scripted"]] = Field(default=[])
+    baselines: list[Literal["random", "scripted", "endpoint"]] = Field(default=[])
     """Policies that `train` evaluates beside the model."""

@@ -1,19 +1,20 @@
 """Weights and optimizer state, saved whole or not at all.
 
 Tasks and random streams follow from the seed and the step, so the step is all their state.
+Tensors are stored whole, so any number of ranks can go on from them.
 """
 
 import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
-from rolltree.errors import InputError, RunError, describe
-from rolltree.files import atomic
+from rolltree.errors import InputError, describe
+from rolltree.files import atomic, discard
+from rolltree.training.layout import placed_like
 from rolltree.training.trainer import Trainer
 
 FORMAT_VERSION = 1
@@ -40,40 +41,49 @@ class Checkpoint:
     @torch.no_grad()
     def restore(self, trainer: Trainer) -> None:
         try:
-            tensors = load_file(self.folder / "tensors.safetensors")
-            state: dict[int, dict[str, torch.Tensor]] = {}
-            for index, (name, weight) in enumerate(trainer.weights.items()):
-                weight.copy_(tensors[f"weights/{name}"])
-                if trainer.reference:
-                    trainer.reference[name].copy_(tensors[f"reference/{name}"])
-                if f"step/{name}" in tensors:
-                    state[index] = {k: tensors[f"{k}/{name}"] for k in _OPTIMIZER_STATE}
-        except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+            with safe_open(self.folder / "tensors.safetensors", "pt") as file:
+                stored, read = set(file.keys()), file.get_tensor
+                for name, weight in trainer.weights.items():
+                    weight.copy_(placed_like(weight, read(f"weights/{name}")))
+                    if trainer.reference:
+                        trainer.reference[name] = placed_like(weight, read(f"reference/{name}"))
+                    if f"step/{name}" in stored:
+                        state = {k: placed_like(weight, read(f"{k}/{name}")) for k in _MOMENTS}
+                        device = weight.device if trainer.optimizer.defaults["fused"] else "cpu"
+                        state["step"] = read(f"step/{name}").to(device, copy=True)
+                        trainer.optimizer.state[weight] = state
+        except (OSError, SafetensorError, ValueError, RuntimeError) as error:
             raise InputError(f"{self.folder}: cannot load it: {describe(error)}") from error
-        trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state})
         trainer.policy.weights_changed()
         trainer.policy.version = self.weights_version
 
 
-_OPTIMIZER_STATE = ("step", "exp_avg", "exp_avg_sq")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def save_checkpoint(folder: Path, trainer: Trainer, step: int, keep: int) -> None:
+    """Every rank calls this."""
     tensors = {f"reference/{name}": value for name, value in trainer.reference.items()}
     for name, weight in trainer.weights.items():
-        tensors[f"weights/{name}"] = weight.detach().contiguous()
+        tensors[f"weights/{name}"] = weight
         tensors |= {f"{k}/{name}": v for k, v in trainer.optimizer.state.get(weight, {}).items()}
+    whole = {name: value.contiguous() for name, value in trainer.layout.gathered(tensors).items()}
     version = trainer.policy.version
     state = {"format_version": FORMAT_VERSION, "step": step, "weights_version": version}
-    with atomic(folder / f"step-{step:08d}") as scratch:
-        scratch.mkdir()
-        try:
-            save_file(tensors, scratch / "tensors.safetensors")
-        except SafetensorError as error:
-            raise RunError(f"{folder}: cannot write a checkpoint: {describe(error)}") from error
-        (scratch / "state.json").write_text(json.dumps(state), encoding="utf-8")
-    for old in _list(folder)[:-keep]:
-        shutil.rmtree(old)
+
+    def write() -> None:
+        with atomic(folder / f"step-{step:08d}") as scratch:
+            scratch.mkdir()
+            save_file(whole, scratch / "tensors.safetensors")
+            (scratch / "state.json").write_text(json.dumps(state), encoding="utf-8")
+        keep_last(folder, keep)
+
+    trainer.ranks.lead(write)
+
+
+def keep_last(folder: Path, count: int) -> None:
+    for old in _list(folder)[:-count]:
+        discard(old)
 
 
 def _list(folder: Path) -> list[Path]:

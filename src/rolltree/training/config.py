@@ -30,6 +30,10 @@ class TrainConfig(Section):
     """Steps between checkpoints. One is also saved at the end. 0: only on a signal."""
     keep_checkpoints: int = Field(default=2, ge=1)
     """Older ones are deleted."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """Under torchrun: give each rank a copy of the model, or shard its layers with FSDP2."""
+    report_to: list[Literal["tensorboard", "wandb"]] = Field(default=[])
+    """Where the metrics also go: `tensorboard`, `wandb` or both."""
 
     clip_low: float = Field(default=0.2, ge=0, le=1)
     """GRPO: the probability ratio is clipped below at 1 minus this."""
@@ -41,15 +45,19 @@ class TrainConfig(Section):
     """GRPO: the weight of the divergence from the weights that it started with."""
     entropy_bonus: float = Field(default=0.0, ge=0)
     """GRPO: the weight of each token's entropy."""
+    importance_cap: float | None = Field(default=None, ge=1)
+    """GRPO: weigh a token by its probability now over that in sampling, up to this. 2 with vLLM."""
 
     data: str | None = None
-    """SFT and DPO: a run folder or a file. Without one, SFT follows the scripted policy."""
+    """SFT and DPO: a run folder or a file. Without one, SFT follows the teacher."""
+    teacher: Literal["scripted", "endpoint"] = "scripted"
+    """SFT: who plays the episodes, the environment's scripted policy or `endpoint.model`."""
     batch_size: int = Field(default=8, ge=1)
     """SFT and DPO: episodes, or pairs, for each step."""
     min_reward: float | None = None
     """SFT: leave out episodes below this reward."""
     sft_steps: int = Field(default=0, ge=0)
-    """The first steps are a warm-up by SFT on the scripted policy."""
+    """The first steps are a warm-up by SFT on the teacher."""
     sft_learning_rate: float | None = Field(default=None, ge=0)
     """The rate in the warm-up, if it differs."""
     beta: float = Field(default=0.1, gt=0)

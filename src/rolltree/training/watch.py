@@ -1,7 +1,7 @@
 """Signs, in the metrics of successive steps, that a run has gone wrong."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rolltree.errors import RunError
@@ -14,10 +14,12 @@ LARGE_GAP = 0.05
 
 
 class Watch:
-    def __init__(self) -> None:
+    def __init__(self, earlier: Iterable[Mapping[str, Any]] = ()) -> None:
+        """`earlier` are the metrics of the steps before a checkpoint."""
         self._empty = self._flat = 0
         self._errors_seen: set[str] = set()
-        self._gap_seen = self._trained = False
+        self._gap_seen = False
+        self._trained = any(metrics["loss"] is not None for metrics in earlier)
         self._cause = ""
 
     def finish(self) -> None:
@@ -48,9 +50,10 @@ class Watch:
                 f"any group (entropy {metrics['entropy']:.3f}), so nothing is learned. Try a lower "
                 "train.learning_rate, a train.entropy_bonus, or a warm-up by train.sft_steps."
             )
-        if (metrics["logprob_gap"] or 0) > LARGE_GAP and not self._gap_seen:
+        gap = 0 if metrics.get("staleness") else metrics["logprob_gap"] or 0
+        if gap > LARGE_GAP and not self._gap_seen:
             self._gap_seen = True
             log.warning(
                 f"Sampling and training differ by {metrics['logprob_gap']:.3f} in mean "
-                "log-probability. Try model.dtype=float32."
+                "log-probability. Try model.dtype=float32, and the same on any vLLM server."
             )

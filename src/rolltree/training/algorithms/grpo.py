@@ -32,7 +32,8 @@ class Grpo:
         episodes = [episode for group in groups for episode in group]
         for episode in episodes:
             if any(s.trained and s.logprobs is None for x in episode.sessions for s in x.spans):
-                raise InputError(f"GRPO cannot train on {episode.episode_id}: it was not sampled.")
+                cause = "it was not sampled" if episode.token_exact else "it is not token-exact"
+                raise InputError(f"GRPO cannot train on {episode.episode_id}: {cause}.")
         by_group = [advantages(rewards_of(group), scale=config.scale_rewards) for group in groups]
         each = zip(episodes, np.concatenate(by_group), token_weights(episodes, config), strict=True)
         rows = [
@@ -49,9 +50,14 @@ class Grpo:
 
     def loss(self, tokens: Tokens) -> Tensor:
         config = self.config
-        ratio = (tokens.logprobs - tokens.sampled_logprobs).exp()
+        # Clipping bounds the move from the old weights. A sampler that was behind them is no
+        # such move, and is made up for by a weight without a gradient.
+        old = tokens.old_logprobs if config.importance_cap else tokens.sampled_logprobs
+        ratio = (tokens.logprobs - old).exp()
         clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
         loss = -(ratio * tokens.advantage).minimum(clipped * tokens.advantage)
+        if config.importance_cap:
+            loss = loss * (old - tokens.sampled_logprobs).exp().clamp(max=config.importance_cap)
         if config.kl:
             gap = tokens.reference_logprobs - tokens.logprobs
             loss = loss + config.kl * (gap.exp() - gap - 1)

@@ -36,6 +36,8 @@ class Tokens:
     logprobs: Tensor
     entropy: Tensor
     sampled_logprobs: Tensor
+    old_logprobs: Tensor
+    """Under the weights as they were before the first update on this batch."""
     reference_logprobs: Tensor
     advantage: Tensor
 

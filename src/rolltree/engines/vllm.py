@@ -1,0 +1,93 @@
+"""Turns sampled on vLLM servers, from the distribution that the trainer scores them under."""
+
+import random
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rolltree.engines.protocol import Request
+from rolltree.engines.turn import Turn
+from rolltree.engines.vllm_server import VllmServer
+from rolltree.envs.usercode import call
+from rolltree.episodes.record import Origin, Span
+from rolltree.errors import InputError, RunError
+from rolltree.models.distribution import Choice
+from rolltree.models.policy import Policy
+
+TEMPERATURES = (0.01, 2.0)
+"""vLLM raises a lower temperature, other than 0, without a word, and refuses a higher one."""
+
+# Longer lists of ids raise an error inside vLLM's GPU worker.
+_MOST_IDS = 1024
+_LOWEST_BIAS = -100.0
+_EMPTY_REPLIES = 3
+
+
+class VllmEngine:
+    """Samples from one version of the weights: that of `policy` when this was made."""
+
+    def __init__(self, servers: Sequence[VllmServer], policy: Policy, adapter: Path | None) -> None:
+        self._servers, self._policy, self._adapter = servers, policy, adapter
+        self._version = policy.version
+        self._unsampleable: list[int] = policy.unsampleable.tolist()
+        self._homes: dict[str, VllmServer] = {}
+
+    def serving(self, episode_id: str) -> AbstractContextManager[None]:
+        self._home(episode_id)
+        return nullcontext()
+
+    async def generate(self, request: Request) -> tuple[Span, ...]:
+        turn, seeds, empty = Turn(request, self._policy), random.Random(request.seed), 0
+        server, images = self._home(request.episode_id), self._policy.chat.images
+        while choice := turn.choice:
+            written = tuple(token for span in turn.spans() for token in span.tokens)
+            settings = self._settings(request, choice, len(written))
+            settings["seed"] = seeds.getrandbits(62)
+            context = [*request.context, Span(Origin.FORCED, written)]
+            placeholder = images.placeholder_id if images else None
+            drawn = await call(server.sample, self._adapter, context, settings, placeholder)
+            # A server that shuts down ends its requests early, and the turn goes on from there.
+            if (empty := 0 if drawn else empty + 1) == _EMPTY_REPLIES:
+                raise RunError(f"{server.url} answers without any tokens.")
+            for token, logprob in drawn:
+                if turn.choice != choice or not self._possible(token, choice):
+                    raise RunError(f"{server.url} sampled {token}, which the request ruled out.")
+                turn.append(token, logprob)
+        return tuple(
+            replace(s, sampling=replace(s.sampling, version=self._version)) if s.sampling else s
+            for s in turn.spans()
+        )
+
+    def _home(self, episode_id: str) -> VllmServer:
+        """Groups go to the servers in turn, and stay there, where their prefixes are cached."""
+        following = self._servers[len(self._homes) % len(self._servers)]
+        return self._homes.setdefault(episode_id.rpartition("-")[0], following)
+
+    def _settings(self, request: Request, choice: Choice, written: int) -> dict[str, Any]:
+        """One request, for as many tokens as are drawn under the same rule."""
+        if choice.allowed:
+            _check_count(len(choice.allowed), "a restriction allows")
+            rule: dict[str, Any] = {"allowed_token_ids": list(choice.allowed), "max_tokens": 1}
+        else:
+            barred = [*self._unsampleable, *choice.barred]
+            _check_count(len(barred), "this model has to be kept from")
+            end = request.min_new_tokens if choice.barred else request.max_new_tokens
+            rule = {"max_tokens": end - written, "stop_token_ids": list(self._policy.chat.stop_ids)}
+            if barred:
+                rule["logit_bias"] = dict.fromkeys(map(str, barred), _LOWEST_BIAS)
+        return rule | {"temperature": choice.temperature}
+
+    def _possible(self, token: int, choice: Choice) -> bool:
+        if choice.allowed:
+            return token in choice.allowed
+        return token not in choice.barred and token not in self._unsampleable
+
+
+def _check_count(count: int, subject: str) -> None:
+    if count > _MOST_IDS:
+        raise InputError(
+            f"vllm.urls: {subject} {count:,} tokens, and vLLM takes lists of up to {_MOST_IDS:,}. "
+            "Sample without vLLM."
+        )

@@ -1,0 +1,84 @@
+"""Proof, before a run starts, that a vLLM server samples from the trainer's model."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from rolltree.chat.transcript import Transcript
+from rolltree.engines.protocol import Request
+from rolltree.engines.service import ServiceError
+from rolltree.engines.vllm import VllmEngine
+from rolltree.engines.vllm_server import VllmServer
+from rolltree.envs.usercode import call
+from rolltree.episodes.image import Image
+from rolltree.episodes.record import Origin, Session, Span
+from rolltree.errors import InputError, RunError
+from rolltree.models.policy import Policy
+
+_TEXT = "Make up a story: 12 zebras,  a café and\n\ta <b>½</b> of 東京."
+_TOKENS = 32
+# Away from 1, and warm enough to leave the likeliest tokens, on which related models agree.
+_TEMPERATURE = 1.3
+
+
+async def check_server(
+    server: VllmServer,
+    policy: Policy,
+    adapter: Path | None,
+    window: int,
+    tolerance: float,
+    score: Callable[[Session], np.ndarray],
+) -> None:
+    """`score` gives the trainer's log-probabilities of a session's sampled tokens."""
+    try:
+        await call(_check_settings, server, policy, window)
+        for content in _prompts(policy):
+            context = Transcript.start(policy.chat, [{"role": "user", "content": content}]).session
+            size = min(_TOKENS, max(1, server.model["max_model_len"] - len(context)))
+            request = Request("check-0", context.spans, 0, _TEMPERATURE, size, size)
+            turn = await VllmEngine([server], policy, adapter).generate(request)
+            theirs = [logprob for span in turn for logprob in span.logprobs or ()]
+            gap = np.abs(score(Session((*context.spans, *turn))) - theirs).mean()
+            if not gap <= tolerance:
+                raise RunError(
+                    f"{server.url} serves another model ({server.model.get('root')}): its "
+                    f"log-probabilities differ from those of model.name by {gap:.3g} on average"
+                    f"{'' if isinstance(content, str) else ', on an image'}, and vllm.tolerance is "
+                    f"{tolerance:g}."
+                )
+    except RunError as error:
+        unrouted = isinstance(error, ServiceError) and "/generate: status 404" in str(error)
+        hint = " For images, start vLLM with --enable-scale-out." if unrouted else ""
+        raise InputError(f"vllm.urls: {error}{hint}") from error
+
+
+def _check_settings(server: VllmServer, policy: Policy, window: int) -> None:
+    name, longest = server.model["id"], server.model["max_model_len"]
+    if longest < window:
+        raise RunError(
+            f"{server.url} takes {longest} tokens, and a session may have {window}. "
+            "Raise its --max-model-len, or lower context.max_tokens."
+        )
+    tokenizer = policy.chat.tokenizer
+    text = _TEXT + policy.chat.codec.decode(policy.chat.stop_ids)
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    body = {"model": name, "prompt": text, "add_special_tokens": False}
+    if server.service.ask("/tokenize", body)["tokens"] != ids:
+        raise RunError(f"{server.url} serves {name}, which has another tokenizer than model.name.")
+    only = {"allowed_token_ids": ids[:1], "max_tokens": 1, "temperature": 1.0}
+    if any(abs(lp) > 1e-4 for _, lp in server.sample(None, [Span(Origin.PROMPT, ids)], only)):
+        raise RunError(
+            f"{server.url} does not give the log-probabilities that it samples from. "
+            "Start it with --logprobs-mode processed_logprobs."
+        )
+
+
+def _prompts(policy: Policy) -> list[Any]:
+    if not policy.vision or policy.vision.refusal:
+        return [_TEXT]
+    shades = PIL.Image.linear_gradient("L").resize((112, 84))
+    image = Image.from_rgb(PIL.Image.merge("RGB", (shades, shades.rotate(90), shades.rotate(180))))
+    return [_TEXT, [{"type": "image", "image": image}, {"type": "text", "text": _TEXT}]]

@@ -1,0 +1,189 @@
+"""What needs no real server, against a mock that samples with plain transformers.
+
+test_vllm_server.py holds vLLM itself to the same protocol.
+"""
+
+import threading
+from collections import defaultdict
+from contextlib import ExitStack
+
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+from commands import free_port, lines
+from mock_server import answering
+
+from rolltree import Progress, load_config, train
+from rolltree.episodes import EpisodeStore
+from rolltree.errors import InputError, RunError
+from rolltree.training.trainer import Trainer
+
+
+class MockVllm:
+    def __init__(self, folder, *, raw=False, words=None, longest=4096):
+        self.folder, self.raw, self.longest = folder, raw, longest
+        self.words = words or tiny.tokenizer()
+        self.models = {"base": self.base()}
+        self.prompts, self.down, self.asked = set(), False, threading.Event()
+
+    def base(self):
+        return transformers.AutoModelForCausalLM.from_pretrained(self.folder)
+
+    def __call__(self, path, body, headers):
+        if self.down:
+            return 503, {"error": {"message": "down"}}
+        if path == "/v1/models":
+            return 200, {"data": [{"id": "base", "parent": None, "max_model_len": self.longest}]}
+        if path == "/tokenize":
+            return 200, {"tokens": self.words.encode(body["prompt"], add_special_tokens=False)}
+        if path == "/v1/load_lora_adapter":
+            with LOADING:
+                adapted = peft.PeftModel.from_pretrained(self.base(), body["lora_path"])
+            self.models[body["lora_name"]] = adapted
+            return 200, "Success"
+        if path == "/v1/unload_lora_adapter":
+            return (200 if self.models.pop(body["lora_name"], None) else 404), ""
+        if body["model"] not in self.models:
+            return 404, {"error": {"message": "no such model"}}
+        self.prompts.add(tuple(body["prompt"]))
+        self.asked.set()
+        return 200, {"choices": [self.complete(self.models[body["model"]], body)]}
+
+    @torch.no_grad()
+    def complete(self, model, body):
+        chance, ids, logprobs = torch.Generator().manual_seed(body.get("seed", 0)), [], []
+        while len(ids) < body["max_tokens"] and not {*ids} & {*body.get("stop_token_ids", ())}:
+            raw = model(torch.tensor([body["prompt"] + ids])).logits[0, -1]
+            bias = torch.full_like(raw, -torch.inf if "allowed_token_ids" in body else 0)
+            bias[body.get("allowed_token_ids", [])] = 0
+            for token, value in body.get("logit_bias", {}).items():
+                bias[int(token)] = value
+            processed = ((raw + bias) / body["temperature"]).log_softmax(0)
+            ids.append(torch.multinomial(processed.exp(), 1, generator=chance).item())
+            logprobs.append((raw.log_softmax(0) if self.raw else processed)[ids[-1]].item())
+        reply = {"token_ids": ids, "prompt_token_ids": body["prompt"]}
+        return reply | {"logprobs": {"token_logprobs": logprobs}}
+
+
+LOADING = threading.Lock()
+
+
+@pytest.fixture
+def run(model_folder, tmp_path):
+    def run(*servers, progress=None, resume=False, **settings):
+        base = {"model.name": str(model_folder()), "eval.episodes": 0, "train.steps": 3}
+        base |= {"rollout.group_size": 2, "rollout.groups_per_step": 2, "train.entropy_bonus": 0.1}
+        base |= {"rollout.max_new_tokens": 3, "rollout.temperature": 0.8}
+        base |= {"train.learning_rate": 0.01}
+        with ExitStack() as stack:
+            base["vllm.urls"] = ",".join(stack.enter_context(answering(s)) for s in servers) or []
+            base |= {key.replace("__", "."): value for key, value in settings.items()}
+            train(load_config("qa", base), tmp_path / "run", progress=progress, resume=resume)
+        return lines(tmp_path / "run" / "metrics.jsonl")
+
+    return run
+
+
+def test_groups_stay_on_one_server_and_each_update_reaches_all(run, model_folder, tmp_path):
+    servers = [MockVllm(model_folder()) for _ in range(2)]
+
+    class Restarts(Progress):
+        def begin(self, what, total=None):
+            servers[0].models = {"base": servers[0].models["base"]}
+
+    metrics = run(*servers, progress=Restarts(), rollout__min_new_tokens=1)
+    assert all(line["max_logprob_gap"] < 1e-4 < line["grad_norm"] for line in metrics)
+    homes = defaultdict(set)
+    for episode in EpisodeStore.of_run(tmp_path / "run"):
+        prompt, first, *_ = episode.sessions[0].spans
+        second_request = prompt.tokens + first.tokens
+        homes[episode.group_id] |= {i for i, s in enumerate(servers) if second_request in s.prompts}
+    assert list(homes.values()) == [{0}, {1}] * 3
+    assert [list(server.models) for server in servers] == [["base"]] * 2
+    assert not (tmp_path / "run" / "adapters").exists()
+
+
+def test_sampling_goes_on_during_the_update_and_is_that_far_behind(
+    run, model_folder, tmp_path, monkeypatch
+):
+    server, updating, overlapped = MockVllm(model_folder()), threading.Event(), []
+    update, begun = Trainer.update, []
+
+    def held(path, body, headers):
+        # The second step's requests are answered only once the first update has begun.
+        if body and tuple(body.get("prompt", ())) in begun:
+            overlapped.append(updating.wait(20))
+        return server(path, body, headers)
+
+    def watched(*arguments):
+        if not updating.is_set():
+            server.asked.clear()
+            updating.set()
+            overlapped.append(server.asked.wait(20))
+        return update(*arguments)
+
+    run(train__steps=2)
+    first, second = (
+        {
+            e.sessions[0].spans[0].tokens
+            for e in EpisodeStore.of_run(tmp_path / "run")
+            if e.group_id[0] == n
+        }
+        for n in "12"
+    )
+    begun += second - first
+    (tmp_path / "run").rename(tmp_path / "local")
+    monkeypatch.setattr(Trainer, "update", watched)
+    metrics = run(held, vllm__ahead=2, train__steps=4, train__importance_cap=1.01)
+    assert overlapped == [True] * 5
+    assert [line["staleness"] for line in metrics] == [0, 1, 2, 2]
+    assert [line["capped_tokens"] > 0 for line in metrics] == [False, True, True, True]
+
+
+def test_a_server_that_stays_down_stops_the_run_with_a_checkpoint(run, model_folder):
+    server = MockVllm(model_folder())
+
+    class Stops(Progress):
+        def step(self, metrics, episodes, chat):
+            server.down = True
+
+    with pytest.raises(RunError, match=r"status 503: down\. Gave up after 0\.3 s"):
+        run(server, progress=Stops(), vllm__retry_seconds=0.3, train__steps=2)
+    server.down = False
+    first, second = run(server, resume=True, train__steps=2)
+    assert (first["step"], second["max_logprob_gap"] < 1e-4) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("model", "fault", "message"),
+    [
+        ("llama", dict(raw=True), "--logprobs-mode processed_logprobs"),
+        ("llama", dict(words=tiny.tokenizer(added=["zebras"])), "another tokenizer"),
+        ("llama", dict(longest=100), "takes 100 tokens, and a session may have 4096"),
+        ("qwen2", {}, "serves another model"),
+    ],
+)
+def test_a_wrong_server_is_found_at_the_start(run, model_folder, tmp_path, model, fault, message):
+    with pytest.raises(InputError, match=message):
+        run(MockVllm(model_folder(model), **fault))
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rollout.temperature": 3}, "rollout.temperature: vLLM samples at 0, or from 0.01 to 2"),
+        ({"eval.temperature": 0.001}, "eval.temperature"),
+        ({"model.lora_rank": 0}, "model.lora_rank"),
+        ({"model.train_vision": True}, "model.train_vision"),
+        ({"deterministic": True}, "deterministic"),
+        ({"vllm.urls": [], "vllm.ahead": 1}, "vllm.ahead"),
+        ({"vllm.urls": "localhost:8000"}, "expected a URL"),
+        ({"vllm.retry_seconds": 0}, "/v1/models: no answer"),
+    ],
+)
+def test_what_vllm_cannot_do_is_refused_by_name(run, settings, message):
+    with pytest.raises(InputError, match=message):
+        run(**{"vllm.urls": f"http://127.0.0.1:{free_port()}"} | settings)

@@ -1,0 +1,34 @@
+"""A JSON server on loopback, whose answers a test gives."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@contextmanager
+def answering(answer):
+    """`answer(path, body, headers)` returns a status and a reply. Yields the URL."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def respond(self):
+            sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, reply = answer(self.path, json.loads(sent) if sent else None, self.headers)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        do_GET = do_POST = respond
+
+        def log_message(self, *_):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,186 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import playing
+import pytest
+import tiny
+import torch
+import transformers
+from commands import free_port, lines, slow, write_lines
+from mock_server import answering
+
+from rolltree import evaluate, export, load_config, train
+from rolltree.chat.template import Chat
+from rolltree.engines.config import EndpointConfig
+from rolltree.episodes import EpisodeStore, FinishReason
+from rolltree.errors import InputError
+from rolltree.rollout.endpoint import EndpointActor, _on_the_wire
+from rolltree.training.algorithms.grpo import Grpo
+from rolltree.training.config import TrainConfig
+
+KEY = "sk-made-up-for-this-test"
+
+
+def says(content=None, *calls, finish="stop"):
+    entries = [{"id": "x", "function": {"name": "add", "arguments": text}} for text in calls]
+    message = {"role": "assistant", "content": content, "tool_calls": entries}
+    return 200, {"choices": [{"message": message, "finish_reason": finish}]}
+
+
+@contextmanager
+def endpoint(*replies, **settings):
+    """An actor whose server greets it and then gives these replies, and the requests it got."""
+    waiting, requests = [says("Hello."), *replies], []
+
+    def answer(path, body, headers):
+        requests.append(body | {"path": path, "key": headers["Authorization"]})
+        return waiting.pop(0)
+
+    with answering(answer) as url:
+        yield EndpointActor(EndpointConfig(url=f"{url}/v1", model="m", **settings), 0.5), requests
+
+
+def test_tool_calls_go_both_ways_and_bad_arguments_get_an_error(monkeypatch):
+    monkeypatch.setenv("MY_KEY", KEY)
+    replies = [says(None, '{"n": 3,'), says("So.", '{"n": 3}', '{"n": 4}'), says("Done.")]
+    with endpoint(*replies, key_variable="MY_KEY", omit=["seed"]) as (actor, requests):
+        episode = playing.play(playing.stage(playing.Adding), actor)
+    assert (episode.reward, episode.counts["invalid_calls"], episode.token_exact) == (7, 1, False)
+    last = requests[-1]
+    assert (last["path"], last["key"]) == ("/v1/chat/completions", f"Bearer {KEY}")
+    assert (last["temperature"], last["max_tokens"], "seed" in last) == (0.5, 128, False)
+    assert last["tools"][0]["function"]["name"] == "add"
+    *_, error, said, first, second = last["messages"]
+    assert "Error in the arguments of add" in error["content"]
+    assert [json.loads(c["function"]["arguments"])["n"] for c in said["tool_calls"]] == [3, 4]
+    assert [c["id"] for c in said["tool_calls"]] == [first["tool_call_id"], second["tool_call_id"]]
+    with pytest.raises(InputError, match="not token-exact"):
+        Grpo(TrainConfig()).targets([[episode, episode]], None)
+
+
+def test_tools_can_be_listed_in_the_prompt():
+    with endpoint(says('add {"n": 2}'), says("Done."), tool_format="builtin") as (actor, requests):
+        assert playing.play(playing.stage(playing.Adding), actor).reward == 2
+    assert ("tools" in requests[-1], requests[-1]["key"]) == (False, None)
+    assert "Tools:\n- add" in requests[-1]["messages"][0]["content"]
+
+
+def test_a_tools_image_follows_its_results_as_the_users():
+    shown = [{"type": "text", "text": "See."}, {"type": "image", "image": tiny.picture(0)}]
+    results = [{"role": "tool", "tool_call_id": name, "content": shown} for name in "ab"]
+    first, second, images = _on_the_wire(results)
+    assert (first["content"], second["role"], images["role"]) == ("See.", "tool", "user")
+    assert [p["image_url"]["url"][:22] for p in images["content"]] == ["data:image/png;base64,"] * 2
+
+
+@pytest.mark.parametrize(
+    ("replies", "finish", "error"),
+    [
+        ([(429, "slow down"), says("Done.")], FinishReason.TERMINATED, None),
+        ([says("Let me th", finish="length")], FinishReason.MAX_NEW_TOKENS, None),
+        ([says(None, finish="length")], FinishReason.ERROR, "cut at 128 tokens"),
+        ([(200, {"choices": []})], FinishReason.ERROR, "gave no chat completion"),
+        ([(401, {"error": {"message": f"{KEY} is spent"}})], FinishReason.ERROR, "[key] is spent"),
+    ],
+)
+def test_a_failed_request_is_no_reward_of_zero(monkeypatch, replies, finish, error):
+    monkeypatch.setenv("MY_KEY", KEY)
+    with endpoint(*replies, key_variable="MY_KEY") as (actor, _):
+        episode = playing.play(playing.stage(playing.Adding), actor)
+    assert (episode.finish_reason, episode.reward is None) == (finish, bool(error))
+    assert not error or error in episode.error
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"endpoint.key_variable": KEY}, "holds no key"),
+        ({"endpoint.api_key": KEY}, "keys are never stored"),
+        ({"endpoint.url": f"http://me:{KEY}@127.0.0.1/v1"}, "no password"),
+        ({"endpoint.model": None}, "needs endpoint.url and endpoint.model"),
+        ({"endpoint.retry_seconds": 0}, "no answer"),
+    ],
+)
+def test_a_wrong_endpoint_is_found_at_the_start(tmp_path, settings, message):
+    usual = {"endpoint.url": f"http://127.0.0.1:{free_port()}/v1", "endpoint.model": "m"}
+    with pytest.raises(InputError, match=message) as found:
+        evaluate(load_config("qa", usual | settings), tmp_path / "run", policy="endpoint")
+    assert KEY not in str(found.value)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture(scope="module")
+def served(model_folder, tmp_path_factory):
+    """`transformers serve`, and the settings that lead to it."""
+    pytest.importorskip("openai", reason="`transformers serve` needs openai")
+    port, model, log = free_port(), str(model_folder()), tmp_path_factory.mktemp("serve") / "log"
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", model]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu"]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    with log.open("w") as file:
+        server = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
+    try:
+        while True:
+            assert server.poll() is None, log.read_text()
+            with suppress(httpx.TransportError):
+                httpx.get(f"http://127.0.0.1:{port}/health")
+                break
+            time.sleep(0.1)
+        url = f"http://127.0.0.1:{port}/v1"
+        yield {"model.name": model, "endpoint.url": url, "endpoint.model": model}
+    finally:
+        server.kill()
+        server.wait()
+
+
+def greedy(model, messages, tokens):
+    words = tiny.tokenizer()
+    ids = words.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    network = transformers.AutoModelForCausalLM.from_pretrained(model)
+    written = network.generate(torch.tensor([ids]), max_new_tokens=tokens, do_sample=False)
+    return words.decode(written[0, len(ids) :], skip_special_tokens=True)
+
+
+@slow
+def test_a_real_server_is_evaluated_and_teaches(served, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_KEY", KEY)
+    data = write_lines(tmp_path / "tasks.jsonl", [{"question": q, "answer": "a"} for q in "xy"])
+    settings = served | {"env.data": str(data), "endpoint.key_variable": "MY_KEY"}
+    # Its random bytes take more tokens once they are text.
+    settings |= {"endpoint.options": {"max_tokens": 6}, "rollout.max_new_tokens": 40}
+    figures = evaluate(load_config("qa", settings), tmp_path / "eval", policy="endpoint")
+    assert (figures["episodes"], figures["errors"], figures["token_exact"]) == (2, 0, False)
+    for episode in EpisodeStore.of_run(tmp_path / "eval"):
+        asked, said = episode.messages
+        assert said["content"] == greedy(served["model.name"], [asked], 6).strip() != ""
+    export(tmp_path / "eval", tmp_path / "sessions.jsonl")
+    assert [line["token_exact"] for line in lines(tmp_path / "sessions.jsonl")] == [False] * 2
+    with pytest.raises(InputError, match="not token-exact"):
+        export(tmp_path / "eval", tmp_path / "batch.parquet", format="verl")
+
+    settings |= {"train.teacher": "endpoint", "train.batch_size": 2, "train.steps": 2}
+    settings |= {"eval.episodes": 0, "train.learning_rate": 0.01}
+    with pytest.raises(InputError, match="only SFT can train on them"):
+        train(load_config("qa", settings), tmp_path / "run")
+    train(load_config("qa", settings | {"train.algorithm": "sft"}), tmp_path / "run")
+    first, second = lines(tmp_path / "run" / "metrics.jsonl")
+    assert second["loss"] < first["loss"]
+    assert not any(episode.token_exact for episode in EpisodeStore.of_run(tmp_path / "run"))
+    assert not any(KEY.encode() in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
+
+
+@slow
+def test_a_real_server_condenses_and_the_episode_stays_exact(served, tmp_path):
+    settings = served | {"context.condenser": "endpoint", "context.max_tokens": 900}
+    settings |= {"context.memory_tokens": 6, "rollout.max_new_tokens": 64}
+    evaluate(load_config("research", settings), tmp_path, episodes=1, policy="scripted")
+    (episode,) = EpisodeStore.of_run(tmp_path)
+    assert (episode.token_exact, "condenser_failures" in episode.counts) == (True, False)
+    memory = episode.sessions[-1].memory
+    assert memory in Chat(tiny.tokenizer()).codec.decode(episode.sessions[-1].token_ids)
+    assert "Queries made" not in memory
