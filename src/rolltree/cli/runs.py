@@ -13,7 +13,7 @@ Source = Annotated[
     str,
     Argument(
         metavar="CONFIG",
-        help="A TOML file, or a recipe: dispatch-mini, dispatch, qa, vqa, research.",
+        help="A TOML file, or a recipe: dispatch-mini, dispatch, qa, vqa, research, robot.",
     ),
 ]
 Out = Annotated[Path | None, Option(help="A new folder. By default, one under runs/.")]
@@ -60,6 +60,7 @@ def evaluate(
     policy: Annotated[
         Literal["model", "random", "scripted", "endpoint"], Option(help="Who acts.")
     ] = "model",
+    video: Annotated[Path | None, Option(help="Film a robot's first episode, as FILE.mp4.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Play episodes without training, and report how they went.
@@ -74,7 +75,8 @@ def evaluate(
     config = load_config(source, overrides or ())
     out = RunFolder.named(out, "eval").path
     with live_progress() as progress:
-        figures = evaluate(config, out, episodes=episodes, policy=policy, progress=progress)
+        options = {"episodes": episodes, "policy": policy, "video": video}
+        figures = evaluate(config, out, progress=progress, **options)
     if launched_rank():
         return
     if as_json:

@@ -20,6 +20,7 @@ from rolltree.recipes.config import Config
 from rolltree.recipes.folder import RunFolder
 from rolltree.recipes.playing import Groups, play_share, pooled
 from rolltree.recipes.progress import Progress
+from rolltree.recipes.robot.film import check_can_film, film
 from rolltree.rollout.actors import Actor, ModelActor
 from rolltree.rollout.endpoint import EndpointActor
 from rolltree.rollout.loop import Stage
@@ -39,15 +40,19 @@ def evaluate(
     *,
     episodes: int | None = None,
     policy: Literal["model", "random", "scripted", "endpoint"] = "model",
+    video: str | Path | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Play episodes, store them in the new folder `out`, and return their figures.
 
-    Without `episodes`, a file of tasks is run once through.
+    Without `episodes`, a file of tasks is run once through. `video` is a new file for a film of a
+    robot's first episode.
     """
     with joined() as ranks, ExitStack() as stack:
         progress = progress if progress and ranks.leads else Progress()
         with ranks.together():
+            if video:
+                check_can_film(config, Path(video))
             build_stage = prepare_stage(config)
             tasks = TaskSplit.load(config, hold_out=False).evaluation
             if episodes is None:
@@ -70,7 +75,12 @@ def evaluate(
         if tasks:
             tasks[:episodes].check_in_background()
         progress.begin("Evaluating", episodes)
-        return run_to_end(measure(config, stage, actor, tasks, episodes, folder, progress, ranks))
+        measuring = measure(config, stage, actor, tasks, episodes, folder, progress, ranks)
+        figures = run_to_end(measuring)
+        if video:
+            progress.begin("Filming")
+            ranks.lead(lambda: film(stage.factory, next(iter(folder.episodes)), Path(video)))
+        return figures
 
 
 async def measure(
