@@ -77,7 +77,9 @@ class Chat:
             raise InputError("neither the chat template nor the tokenizer has an end token.")
         self.stops = any_of({self.codec.decode([i]) for i in self.stop_ids})
         self.robot = robot
-        self.grammar = robot and robot.grammar(tokenizer.get_added_vocab(), self.stop_ids[0])
+        self.grammar = (
+            robot.grammar(tokenizer.get_added_vocab(), self.stop_ids[0]) if robot else None
+        )
         """For a robot's model, the restriction of a turn to one chunk of actions."""
         self._written: dict[str, tuple[int, ...]] = {}
         if not builtin_tools:

@@ -75,8 +75,9 @@ def evaluate(
     config = load_config(source, overrides or ())
     out = RunFolder.named(out, "eval").path
     with live_progress() as progress:
-        options = {"episodes": episodes, "policy": policy, "video": video}
-        figures = evaluate(config, out, progress=progress, **options)
+        figures = evaluate(
+            config, out, episodes=episodes, policy=policy, video=video, progress=progress
+        )
     if launched_rank():
         return
     if as_json:

@@ -33,7 +33,8 @@ def packed_forwards(policy: Policy) -> Forwards:
         gated: list[Any] = gated_layers(module)
         siblings: list[Any] = [getattr(module, name, None) for name in _ATTENTION_INPUTS]
         if gated and all(layer in left for layer in gated):
-            forwards[module] = partial(_gated_mlp, *(_Packed(left.pop(layer)) for layer in gated))
+            gate, up, down = (_Packed(left.pop(layer)) for layer in gated)
+            forwards[module] = partial(_gated_mlp, gate, up, down)
         elif all(layer in left for layer in siblings) and _alike([left[s] for s in siblings]):
             together = _Together([left.pop(layer) for layer in siblings])
             forwards |= {layer: partial(together, n) for n, layer in enumerate(siblings)}

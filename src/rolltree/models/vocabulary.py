@@ -30,8 +30,12 @@ def save_scratch_model(folder: Path, codec: RobotCodec, width: int, layers: int,
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = decoders.ByteLevel()
-    settings = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "show_progress": False}
-    trainer = trainers.BpeTrainer(vocab_size=2048, special_tokens=[_END, _ACT], **settings)
+    trainer = trainers.BpeTrainer(
+        vocab_size=2048,
+        special_tokens=[_END, _ACT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
     bpe.train_from_iterator(codec.tasks, trainer)
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=bpe, eos_token=_END, pad_token=_END, chat_template=_TEMPLATE
@@ -50,7 +54,7 @@ def save_scratch_model(folder: Path, codec: RobotCodec, width: int, layers: int,
     torch.manual_seed(seed)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape))
     # At the usual 0.02, a few of AdamW's steps would undo the order of the states' embeddings.
-    torch.nn.init.normal_(model.get_input_embeddings().weight, std=0.3)
+    torch.nn.init.normal_(model.model.embed_tokens.weight, std=0.3)
     _extend(model, tokenizer, codec)
     with atomic(folder) as scratch:
         for part in (model, tokenizer):

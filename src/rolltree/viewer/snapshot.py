@@ -46,7 +46,7 @@ def write_html(
 
 def _sample(run: ViewedRun, part: str, wanted: int) -> dict[str, Any]:
     """Whole groups, spread evenly over the steps."""
-    listing, entries, trees = run.listing(part), list[Any](), {}
+    listing, entries, trees = run.listing(part), list[Any](), dict[str, Any]()
     if steps := listing.store.steps():
         first = listing.entries(steps[-1])
         groups = max(1, wanted // sum(e["group_id"] == first[0]["group_id"] for e in first))

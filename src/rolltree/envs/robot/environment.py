@@ -108,7 +108,7 @@ class Robot:
         self, count: int, horizon: int, noise: float, seed: int, done: Callable[[], None]
     ) -> Demonstrations:
         """Episodes of the script. `noise` is how often it is pushed off its path."""
-        script, moments = simulators.expert_for(self._task, self._script), []
+        script, moments = simulators.expert_for(self._task, self._script), list[Moment]()
         for number in range(count):
             random = np.random.default_rng([seed, number])
             self._start(int(random.integers(FIRST_HELD_OUT_SEED)), self._observe != "state")
@@ -141,7 +141,7 @@ class Robot:
         while not self._stopped and (left := left - self._terminated):
             if not self._succeeded and random.random() < noise:
                 push = random.uniform(space.low, space.high)
-                for _ in self._play(np.tile(push, (random.integers(1, 5), 1))):
+                for _ in self._play(np.tile(push, (int(random.integers(1, 5)), 1))):
                     path = []
                 continue
             state = self._state() if self._observe != "camera" else None

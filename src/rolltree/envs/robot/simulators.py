@@ -49,7 +49,7 @@ def _make(task: str, image_size: int | None) -> Any:
         import gymnasium
     except ImportError as error:
         raise InputError('robots need the robot extra: pip install ".[robot]"') from error
-    options = {"render_mode": "rgb_array"} if image_size else {}
+    options: dict[str, Any] = {"render_mode": "rgb_array"} if image_size else {}
     try:
         made = load_object(task)(**options) if ".py:" in task else gymnasium.make(task, **options)
     except (gymnasium.error.Error, ImportError) as error:
