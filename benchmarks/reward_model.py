@@ -16,7 +16,7 @@ import numpy as np
 
 from rolltree.preferences import Agreement, evaluate_judge
 from rolltree.preferences.footage import Footage
-from rolltree.preferences.noisy_experts import TABLE, collect_graded
+from rolltree.preferences.noisy_experts import TABLE, collect_metaworld
 from rolltree.preferences.reward_model import RewardModel, evaluate_reward_model
 from rolltree.preferences.reward_model.cache import FeatureCache
 from rolltree.preferences.values import QUALITY_ORDER
@@ -79,7 +79,7 @@ def main() -> None:
     splits = {"train": {}, "test": {"goals": HELD_OUT_GOALS, "held_out": True}}
     for split, settings in splits.items():
         if not (folder / split).exists():
-            collect_graded(options.tasks, folder / split, **settings)
+            collect_metaworld(options.tasks, folder / split, **settings)
         footage = Footage(folder / split / TABLE)
         labels = (QUALITY_ORDER[int(quality)] for quality in footage.grades.quality)
         counts = sorted(Counter(zip(footage.tasks, labels, strict=True)).items())

@@ -43,7 +43,7 @@ def in_rolltree(workload, steps, folder):
     results = []
 
     class Recorder(Progress):
-        def step(self, metrics, episodes, chat):
+        def step(self, metrics, episodes, decode):
             sessions = [session for episode in episodes for session in episode.sessions]
             assert len(sessions) == len(episodes)
             assert metrics["max_logprob_gap"] < 1e-3

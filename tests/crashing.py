@@ -77,7 +77,7 @@ def train_on_a_filling_disk(config, disk, step, spare, copies):
         sys.exit(NO_SMALL_DISK)
 
     class Fills(Progress):
-        def step(self, metrics, episodes, chat):
+        def step(self, metrics, episodes, decode):
             if metrics["step"] == step:
                 with suppress(OSError):
                     (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - spare))

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rolltree.errors import InputError, RolltreeError, RunError
+
 if TYPE_CHECKING:
     from rolltree.interop.export import export
     from rolltree.recipes.auditing import audit_environment
@@ -10,18 +12,19 @@ if TYPE_CHECKING:
     from rolltree.recipes.evaluation import evaluate
     from rolltree.recipes.progress import Progress
     from rolltree.recipes.robot.driver import RobotPolicy
-    from rolltree.recipes.starter import init
     from rolltree.recipes.training import train
     from rolltree.training.reward_model import train_reward_model
 
 __all__ = [
     "Config",
+    "InputError",
     "Progress",
     "RobotPolicy",
+    "RolltreeError",
+    "RunError",
     "audit_environment",
     "evaluate",
     "export",
-    "init",
     "load_config",
     "train",
     "train_reward_model",
@@ -35,7 +38,6 @@ _HOMES = {
     "audit_environment": "recipes.auditing",
     "evaluate": "recipes.evaluation",
     "export": "interop.export",
-    "init": "recipes.starter",
     "train_reward_model": "training.reward_model",
     "load_config": "recipes.config",
     "train": "recipes.training",

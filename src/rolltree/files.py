@@ -81,3 +81,8 @@ def _flush(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def anchored(name: str) -> str:
+    """A model's name as it can be saved: a folder's path has to hold from any working directory."""
+    return str(Path(name).resolve()) if name and os.path.isdir(name) else name

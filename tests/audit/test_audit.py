@@ -54,6 +54,8 @@ def test_a_planted_fault_is_found(config, name, check, words):
 @pytest.mark.parametrize("recipe", ["dispatch-mini", "dispatch", "qa", "research", "vqa"])
 def test_the_built_in_environments_raise_no_alarm(config, model_folder, recipe):
     model = {"model.name": model_folder("idefics3") if recipe == "vqa" else tiny.SMOL}
+    # The tiny model's tokenizer needs more tokens for a word than the recipe allows.
+    model |= {"rollout.max_new_tokens": 16} if recipe == "vqa" else {}
     report = audit_environment(config(recipe, **model, **{"rollout.max_turns": 24}))
     assert report["findings"] == []
     assert bool(report["not_checked"]) != recipe.startswith("dispatch")
@@ -100,6 +102,7 @@ def test_the_command(capsys, model_folder):
     assert run("--set", "env.visible_prep=true").code == 0
     assert run("--set", "env.visible_prep=true", "--hidden", "prep_remaining").code == 1
     assert run("--plan", "wait,go_pickup {}").code == 0
+    assert '{"to": {"x": 1}, "y": 2}' in run("--plan", 'wait {"to": {"x": 1}, "y": 2},wait').out
     illegal = run("--plan", "wait,dropoff", "--json")
     (finding,) = json.loads(illegal.out)["findings"]
     assert (illegal.code, finding["check"], finding["step"]) == (1, "plan", 1)

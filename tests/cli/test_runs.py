@@ -9,6 +9,7 @@ import torch
 import transformers
 from commands import lines, sets
 
+from rolltree import load_config
 from rolltree.episodes import EpisodeStore
 
 SMALL = {"train.steps": 2, "rollout.group_size": 4, "eval.episodes": 4, "rollout.temperature": 3}
@@ -176,7 +177,7 @@ def test_three_steps_of_errors_stop_the_run(cli, tmp_path):
     assert "3 steps in a row" in done.err
     assert "ZeroDivisionError: division by zero (envs.py, line" in done.err
     assert [(m["errors"], m["mean_reward"]) for m in lines(tmp_path / "run/metrics.jsonl")] == [
-        (16, None)
+        (12, None)
     ] * 3
     assert {episode.reward for episode in EpisodeStore.of_run(tmp_path / "run")} == {None}
 
@@ -194,3 +195,15 @@ def test_the_process_exits_although_a_grader_hangs(cli, model_folder):
     figures = json.loads(process.communicate(timeout=120)[0])
     assert (process.returncode, figures["errors"]) == (0, 1)
     assert figures["finish_reasons"]["tool_timeout"] == 1
+
+
+def test_a_typo_does_not_spoil_a_folder_for_resume(cli, tmp_path):
+    (tmp_path / "run").mkdir()
+    command = ("train", "dispatch-mini", "--out", "run", "--resume")
+    assert cli(*command, **SMALL, **{"context.max_tokens": 10**9, "seed": 1}).code == 2
+    assert cli(*command, **SMALL).code == 0
+
+
+def test_a_file_for_evaluation_does_not_get_the_limits_of_generated_tasks():
+    own = load_config("qa", {"env.eval_data": "test.csv"})
+    assert load_config("qa").rollout.max_new_tokens == 8 < own.rollout.max_new_tokens

@@ -94,3 +94,8 @@ def test_damage_gives_an_image_or_an_input_error(kind, place, junk):
     except InputError:
         return
     assert load_image(image.png) == image
+
+
+def test_a_screenshot_named_by_macos(tmp_path):
+    PICTURE.save(path := tmp_path / "Screenshot 10.00.00\u202fAM.png")
+    assert np.array_equal(load_image(str(path)).pixels(), PIXELS)

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rolltree.datasets import delimited, open_table, read_text, regular_csv
+from rolltree.datasets import delimited, open_table, regular_csv
+from rolltree.datasets.text import read_text
 from rolltree.errors import InputError
 
 ROWS = [

@@ -146,7 +146,7 @@ def test_a_server_that_stays_down_stops_the_run_with_a_checkpoint(run, model_fol
     server = MockVllm(model_folder())
 
     class Stops(Progress):
-        def step(self, metrics, episodes, chat):
+        def step(self, metrics, episodes, decode):
             server.down = True
 
     with pytest.raises(RunError, match=r"status 503: down\. Gave up after 0\.3 s"):

@@ -138,7 +138,7 @@ def exact_metrics(run):
 
 def test_three_steps_match_the_trainer_through_a_restart(smol, config, tmp_path):
     class Restarts(Progress):
-        def step(self, metrics, episodes, chat):
+        def step(self, metrics, episodes, decode):
             if metrics["step"] == 1:
                 threading.Timer(2, lambda: (smol.kill(), smol.start())).start()
 

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -71,6 +72,9 @@ def test_exact_match_and_f1_follow_squads_definitions(prediction, answer):
         ("5", "-5", 0),
         ("7", "007", 0),
         ("1,000", "1000", 1),
+        ("1.0", "10", 0),
+        ("4/2", "42", 0),
+        ("555-1234", "5551234", 1),
     ],
 )
 def test_exact(reply, answer, expected):
@@ -221,3 +225,9 @@ def test_a_function_that_gives_no_reward_raises(function, result):
 def test_a_function_that_needs_a_missing_column_says_which(function):
     with pytest.raises(InputError, match="needs level"):
         reward(function("def mark(completions, level): return [1]"), "hi")
+
+
+def test_a_function_gets_the_environment_itself(function):
+    spec = function("def mark(completions, environments): return [environments[0].locked()]")
+    with (lock := threading.Lock()):
+        assert reward(spec, "", columns={"environments": lock}) == 1

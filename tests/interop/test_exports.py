@@ -59,6 +59,7 @@ def test_jsonl_has_a_line_a_session(run, tmp_path):
         "reward": 1,
         "finish_reason": "terminated",
         "restricted": False,
+        "token_exact": True,
         "temperature": 1,
         "token_ids": [1, 2, 3, 4, 5, 6, 7, 8, 9],
         "loss_mask": [0, 0, 0, 1, 1, 0, 0, 0, 1],
@@ -193,7 +194,9 @@ def test_our_dpo_loss_is_trls(tmp_path):
 
     policy.use_tree(False)
     reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-    settings = DPOConfig(str(tmp_path), beta=config.beta, per_device_train_batch_size=2, **ON_A_CPU)
+    settings = DPOConfig(
+        str(tmp_path), beta=config.dpo_beta, per_device_train_batch_size=2, **ON_A_CPU
+    )
     theirs = DPOTrainer(
         policy.model, reference, settings, train_dataset=dataset(data), processing_class=words
     )

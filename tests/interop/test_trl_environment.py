@@ -69,3 +69,8 @@ def test_trls_grpo_trainer_takes_a_step_through_the_adapter(tmp_path, monkeypatc
     trainer.train()
     assert sorted(env.get_reward() for env in trainer.environments) == pytest.approx([-1.1, -0.9])
     assert not before.equal(model.lm_head.weight)
+
+
+def test_a_file_of_tasks_is_refused_and_not_ignored():
+    with pytest.raises(InputError, match="from a seed alone"):
+        to_trl_environment("research", data="questions.json")

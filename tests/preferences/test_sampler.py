@@ -174,6 +174,8 @@ def test_bad_input_says_where_and_why(rows, cause):
 
 def test_a_declared_scale_settles_the_doubt():
     assert indices(Sampler(scored(0.5, 80), max_score=100)) == [(1, 0)]
+    with pytest.raises(InputError, match="without a % sign"):
+        Sampler(scored("75%", 50), max_score=100)
 
 
 @pytest.mark.parametrize("by", ["task", "trajectory"])

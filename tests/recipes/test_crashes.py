@@ -92,13 +92,16 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
     assert contents(tmp_path / "resumed") == contents(whole)
 
 
-def test_a_signal_in_the_last_evaluation_loses_no_step(config, tmp_path):
+def test_a_signal_in_the_last_evaluation_loses_no_step(config, tmp_path, request):
     class Interrupts(Progress):
         def begin(self, what, total=None):
             if what == "Evaluating: after":
                 signal.raise_signal(signal.SIGINT)
 
     never = config.train.model_copy(update={"checkpoint_every": 0, "steps": 3})
+    # A shell starts its background jobs with SIGINT ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     with pytest.raises(RunError, match="stopped after step 3"):
         train(config.model_copy(update={"train": never}), tmp_path, progress=Interrupts())
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000003"]

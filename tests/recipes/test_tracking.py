@@ -7,7 +7,7 @@ from rolltree import Progress, load_config, train
 
 
 class Crashes(Progress):
-    def step(self, metrics, episodes, chat):
+    def step(self, metrics, episodes, decode):
         if metrics["step"] == 3:
             raise KeyError("crash")
 

@@ -47,7 +47,7 @@ class Crash(Progress):
     def __init__(self, at):
         self.at = at
 
-    def step(self, metrics, episodes, chat):
+    def step(self, metrics, episodes, decode):
         if metrics["step"] == self.at:
             raise KeyError("crash")
 

@@ -219,3 +219,46 @@ def test_a_text_model_refuses_an_image_by_its_row():
     tasks = load_tasks([{"prompt": "What?", "image": tiny.picture(0).png, "answer": "x"}])
     with pytest.raises(InputError, match=r"row .*reads only text"):
         play(stage(Questions), Says("x"), tasks=tasks)
+
+
+@pytest.mark.parametrize(
+    ("turn", "parts"),
+    [("<think>\n3?\n</think>\n4", (1, 1)), ("4", (1, 0)), ("<think>\n4", (0, 0))],
+)
+def test_a_pattern_sees_the_reasoning_and_a_number_does_not(turn, parts):
+    on = stage(lambda: Questions({"number": 1, "pattern:^<think>\n.*</think>": 1}))
+    episode = play(on, Says(turn), tasks=load_tasks([{"prompt": "2+2?", "answer": "4"}]))
+    assert (episode.reward_parts["number"], episode.reward_parts["pattern"]) == parts
+
+
+def test_a_list_of_numbers_is_not_marked_by_its_last():
+    tasks = load_tasks([{"prompt": "Count.", "answer": "1,2,3"}])
+    assert [play(stage(Questions), Says(t), tasks=tasks).reward for t in ("3", "1,2,3")] == [0, 1]
+
+
+def test_a_list_of_texts_is_shown_as_text():
+    class Listing(Adding):
+        def result(self):
+            return ["Look. ", "No frames."]
+
+    episode = play(stage(Listing), Says('add {"n": 1}', "done"))
+    assert episode.messages[3]["content"] == "Look. No frames."
+
+
+def test_without_history_every_turn_has_the_cut_task_and_the_last_result():
+    tasks = load_tasks([{"prompt": "word " * 900}])
+    on = stage(Adding, context={"history": False}, long_prompts="cut", max_prompt_tokens=600)
+    episode = play(on, Says('add {"n": 1}', 'add {"n": 2}', "done"), tasks=tasks)
+    assert (episode.reward, len(episode.sessions)) == (3, 3)
+    assert max(len(session.spans[0].tokens) for session in episode.sessions) <= 600
+    shown = on.chat.codec.decode(episode.sessions[2].token_ids)
+    assert ("total is 3" in shown, "total is 1" in shown) == (True, False)
+
+
+def test_without_history_an_empty_result_fails_only_its_episode():
+    class Silent(Adding):
+        def result(self):
+            return ""
+
+    episode = play(stage(Silent, context={"history": False}), Says('add {"n": 1}'))
+    assert (episode.reward, "no content" in episode.error) == (None, True)

@@ -47,6 +47,8 @@ def test_evaluation_has_exactly_its_episodes_on_seeds_never_trained_on(seed, epi
     tasks = size and range(size)
     jobs = evaluation_jobs(tasks, seed, episodes, k)
     assert sum(job.size for job in jobs) == episodes
+    if not size or size * k >= episodes:
+        assert all(job.size == k for job in jobs[:-1])
     trained = training_jobs(tasks, seed, 1, 18, 2, 0)
     assert max(job.seed for job in trained) < FIRST_HELD_OUT_SEED <= min(job.seed for job in jobs)
     if tasks:

@@ -228,7 +228,7 @@ def test_training_goes_on_when_the_server_restarts(model_folder, tmp_path):
     url = servers.enter_context(serving(mini))
 
     class Restart(Progress):
-        def step(self, metrics, episodes, chat):
+        def step(self, metrics, episodes, decode):
             if metrics["step"] == 1:
                 servers.close()
             if metrics["step"] == 2:
@@ -253,3 +253,17 @@ def test_an_episode_whose_server_goes_away_is_an_error():
 
     episode = playing.play(playing.stage(factory), Interrupted('add {"n": 1}'))
     assert (episode.reward, "ConnectionClosed" in episode.error) == (None, True)
+
+
+def test_a_slow_step_does_not_expire_its_own_session(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import asyncio, playing\n"
+        "class Slow(playing.Adding):\n"
+        "    async def step(self, action):\n"
+        "        return await asyncio.sleep(1.2) or await super().step(action)\n"
+    )
+    config = load_config("qa", {"env.name": f"{tmp_path}/slow.py:Slow"})
+    with serving(config, idle_seconds=1) as url, Client(url) as client:
+        client.reset()
+        client.step(ToolCall("add", {"n": 1}))
+        assert client.step("done").reward == 1

@@ -145,7 +145,10 @@ def test_dpo_over_sessions_starts_at_ln_2_and_follows_its_formula(policy):
         ]
         return torch.stack([chosen - rejected for chosen, rejected in totals])
 
-    trainer, reference = trainer_of(policy, Dpo, beta=0.5, micro_batch_tokens=3), margins().detach()
+    trainer, reference = (
+        trainer_of(policy, Dpo, dpo_beta=0.5, micro_batch_tokens=3),
+        margins().detach(),
+    )
     assert trainer.update(pairs, 1e-2)["loss"] == pytest.approx(math.log(2))
     loss = -torch.nn.functional.logsigmoid(0.5 * (margins() - reference)).mean()
     loss.backward()

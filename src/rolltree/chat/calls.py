@@ -104,9 +104,15 @@ def _read_tags(
 
 def _typed(value: str, schema: Mapping[str, Any]) -> Any:
     """Tags do not quote strings, so only the schema can tell the text 7 from the number."""
-    if schema.get("type") == "string":
+    kinds = set()
+    for option in schema.get("anyOf", [schema]):
+        kind = option.get("type")
+        kinds |= set(kind) if isinstance(kind, list) else {kind}
+    spelled = {"True": "true", "False": "false", "None": "null"}.get(value, value).strip()
+    if kinds - {"null"} == {"string"} and not ("null" in kinds and spelled == "null"):
         return value
     try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-    except (ValueError, RecursionError):
+        parsed, end = _object_at(spelled, 0)
+    except MalformedCall:
         return value
+    return parsed if end == len(spelled) else value

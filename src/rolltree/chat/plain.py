@@ -35,8 +35,10 @@ def fold_system(messages: Sequence[Message]) -> list[Message]:
     """The same conversation with the system prompt at the start of the first user turn."""
     if len(messages) < 2 or messages[0]["role"] != "system":
         return list(messages)
-    first = append_content({**messages[0], "role": "user"}, messages[1]["content"], "\n\n")
-    return [first, *messages[2:]]
+    first = {**messages[0], "role": "user"}
+    if messages[1]["role"] != "user":
+        return [first, *messages[1:]]
+    return [append_content(first, messages[1]["content"], "\n\n"), *messages[2:]]
 
 
 def append_content(message: Message, more: str | list[dict[str, Any]], gap: str = "") -> Message:
@@ -61,7 +63,7 @@ def _catalogue(tools: Sequence[ToolSchema]) -> str:
         required = parameters.get("required", [])
         shapes = [f'"{name}": {_shape(p, name in required)}' for name, p in properties.items()]
         arguments = f" {{{', '.join(shapes)}}}" if shapes else ""
-        about = " ".join(function.get("description", "").split())
+        about = " ".join((function.get("description") or "").split())
         lines.append(f"- {function['name']}{arguments}" + (f": {about}" if about else ""))
         lines += [f"  {n}: {p['description']}" for n, p in properties.items() if "description" in p]
     return "\n".join([*lines, "To call one, reply with its name, then any arguments as JSON."])

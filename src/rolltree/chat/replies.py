@@ -34,6 +34,8 @@ class Reply:
     reasoning: str = ""
     problem: str | None = None
     """Why a call could not be read. The whole turn is then in `text`, and no call runs."""
+    whole: str = field(default="", compare=False)
+    """The turn as it was written, with any reasoning in its tags."""
 
     @classmethod
     def of(cls, action: Action) -> "Reply":
@@ -62,9 +64,15 @@ def tool_message(call: Mapping[str, Any], content: Any) -> Message:
     return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": content}
 
 
+def reopened(text: str, prompt: str) -> str:
+    """Some templates open the reasoning in the prompt. This is the turn with that tag."""
+    return "<think>\n" + text if prompt.rstrip().endswith("<think>") else text
+
+
 def split_reasoning(text: str, prompt: str) -> tuple[str, str]:
-    """The reasoning, and the rest. Some templates open the reasoning in the prompt."""
+    """The reasoning, and the rest."""
+    text = reopened(text, prompt)
     head, closed, _ = text.partition("</think>")
-    if prompt.rstrip().endswith("<think>") or (closed and "<think>" not in head):
+    if closed and "<think>" not in head:
         text = "<think>" + text
     return "\n".join(_REASONING.findall(text)).strip(), _REASONING.sub("", text).strip()

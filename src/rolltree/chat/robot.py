@@ -44,7 +44,7 @@ class StateBins:
         )
 
     def words(self) -> list[list[str]]:
-        return [[f"<|s{column}_{n}|>" for n in range(self.bins)] for column in self.columns]
+        return [[_state_word(column, n) for n in range(self.bins)] for column in self.columns]
 
     def write(self, state: Any) -> str:
         values = np.asarray(state, dtype=np.float64).ravel()
@@ -54,7 +54,11 @@ class StateBins:
             raise InputError(f"the state is not finite: {values}")
         shares = (values - self.low) / np.subtract(self.high, self.low)
         bins = np.clip(np.floor(shares * (self.bins - 2)) + 1, 0, self.bins - 1).astype(int)
-        return "".join(f"<|s{c}_{n}|>" for c, n in zip(self.columns, bins.tolist(), strict=True))
+        return "".join(map(_state_word, self.columns, bins.tolist()))
+
+
+def _state_word(column: int, number: int) -> str:
+    return f"<|s{column}_{number}|>"
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from rolltree.chat.replies import (
     Reply,
     ToolCall,
     ToolSchema,
+    reopened,
     split_reasoning,
     tool_message,
 )
@@ -118,14 +119,15 @@ class Chat:
     def read(self, tokens: Sequence[int], prompt: str, tools: Sequence[ToolSchema]) -> Reply:
         """The meaning of the tokens sampled after the rendered `prompt`."""
         words = tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens
-        reasoning, text = split_reasoning(self.codec.decode(list(words)), prompt)
+        written = self.codec.decode(list(words))
+        reasoning, text = split_reasoning(written, prompt)
         try:
             if self._read_calls is None:
                 return self._read_by_response_template(tokens, prompt, tools)
             prose, found = self._read_calls(text, tools) if tools else (text, [])
         except MalformedCall as error:
             return Reply(text, (), reasoning, f"Error: the tool call could not be read: {error}.")
-        return Reply(prose, tuple(found), reasoning)
+        return Reply(prose, tuple(found), reasoning, whole=reopened(written, prompt).strip())
 
     def _read_by_response_template(
         self, tokens: Sequence[int], prompt: str, tools: Sequence[ToolSchema]

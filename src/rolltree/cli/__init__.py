@@ -9,7 +9,7 @@ from rolltree.cli import actions, environments, pairs, reward, runs, start, view
 from rolltree.errors import RolltreeError
 
 app = typer.Typer(
-    help="Post-train agents on exactly the tokens they saw.",
+    help="Post-train agents on exactly the tokens they saw.\n\nExample: rolltree train qa",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -13,9 +13,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from rolltree.chat.template import Chat
 from rolltree.episodes import Episode
-from rolltree.recipes.progress import Progress
+from rolltree.recipes.progress import Decode, Progress
 from rolltree.training.ranks import launched_rank
 
 _STEP_FIGURES = {
@@ -67,7 +66,7 @@ class _Display(Progress, logging.Handler):
             left = self._left(task.completed) if task.completed > 256 else ""
             self._say(f"{task.description}: {task.completed:.0f} of {task.total}{left}")
 
-    def step(self, metrics: Mapping[str, Any], episodes: Sequence[Episode], chat: Chat) -> None:
+    def step(self, metrics: Mapping[str, Any], episodes: Sequence[Episode], decode: Decode) -> None:
         known = {k: form for k, form in _STEP_FIGURES.items() if metrics.get(k) is not None}
         if metrics["algorithm"] == "grpo":
             known.pop("loss", None)
@@ -76,7 +75,7 @@ class _Display(Progress, logging.Handler):
         self._say(f"step {metrics['step']:3}  {figures}{left}")
         for episode in episodes[: self._preview]:
             for index, session in enumerate(episode.sessions, 1):
-                text = chat.codec.decode(session.token_ids)
+                text = decode(session.token_ids)
                 if (more := len(text) - self._preview_chars) > 0:
                     text = f"{text[: self._preview_chars]}\n[{more:,} more characters]"
                 self._say(

@@ -1,7 +1,6 @@
 """`rolltree audit` and `serve`."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
@@ -11,7 +10,7 @@ from typer import Option
 from rolltree.cli.runs import Overrides, Source
 
 # A comma ends an action, unless it is inside the action's JSON.
-_PLAN_ENTRY = re.compile(r'(?:\{(?:"(?:\\.|[^"\\])*"|[^}"])*\}|[^,])+')
+_PLAN_ENTRY = r'(?:(\{(?:"(?:\\.|[^"\\])*"|(?1)|[^{}"])*+\})|[^,])+'
 
 
 def audit(
@@ -32,11 +31,13 @@ def audit(
 
     Example: rolltree audit dispatch-mini --plan go_pickup,wait --hidden prep_remaining
     """
+    import regex
+
     from rolltree import audit_environment, load_config
     from rolltree.cli.display import live_progress, printable
 
     config = load_config(source, overrides or ())
-    actions = [entry.strip() for entry in _PLAN_ENTRY.findall(plan)]
+    actions = [entry[0].strip() for entry in regex.finditer(_PLAN_ENTRY, plan)]
     with live_progress():
         report = audit_environment(
             config, seed=seed, plan=actions, hidden=hidden or (), forbid=forbid or (), trl=trl
@@ -59,13 +60,14 @@ def serve(
 
     Example: rolltree serve dispatch --port 8000
     """
-    from rolltree import load_config, server
+    from rolltree import load_config
     from rolltree.cli.display import live_progress
+    from rolltree.server import running
 
     config = load_config(source, overrides or ())
     with live_progress():
         limits = {"max_sessions": max_sessions, "idle_seconds": idle_seconds}
-        server.serve(config, host=host, port=port, **limits)
+        running.serve(config, host=host, port=port, **limits)
 
 
 def _lines(report: Mapping[str, Any]) -> Iterator[str]:

@@ -73,3 +73,8 @@ def grading(
         "robot_only": not all_rows,
         "columns": dict(column.split("=", 1) for column in columns or []),
     }
+
+
+def amount(held_out: float) -> float:
+    """The library takes an int as a number of rows, and a float as a share."""
+    return int(held_out) if float(held_out).is_integer() else held_out

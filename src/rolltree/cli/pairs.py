@@ -46,7 +46,7 @@ def pairs(
     sampler = QualityPreferenceSampler(
         source, per_task, most, seed, balance_tasks=balance, **grading
     )
-    amount = int(held_out) if float(held_out).is_integer() else held_out
+    amount = options.amount(held_out)
     summaries = {}
     for path, part in zip(
         paths, sampler.split(amount, split_by) if held_out else [sampler], strict=True

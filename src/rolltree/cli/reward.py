@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 _TASKS_SHOWN = 20
 
 app = typer.Typer(
-    help="Train a reward model on videos, and score it or any other judge of trajectories.",
+    help="Train a reward model on videos, and score it or any other judge of trajectories.\n\n"
+    "Example: rolltree reward eval graded.csv --scores vlm_score",
     no_args_is_help=True,
 )
 
@@ -40,11 +41,11 @@ def collect(
     noise: Annotated[
         str, typer.Option(help="Deviations of the noise. Each goal is played once at each.")
     ] = "0.03,0.2,0.8",
-    steps: Annotated[int, typer.Option(help="The length of every trajectory.")] = 80,
+    steps: Annotated[int, typer.Option("--length", help="The steps of every trajectory.")] = 80,
     frames: Annotated[int, typer.Option(help="How many frames a video has.")] = 6,
     image_size: Annotated[int, typer.Option(help="A frame's side, in pixels.")] = 224,
     held_out: Annotated[
-        bool, typer.Option("--held-out", help="Use the goals that are kept for evaluation.")
+        bool, typer.Option("--held-out-goals", help="Use those that are kept for evaluation.")
     ] = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -52,14 +53,14 @@ def collect(
 
     Example: rolltree reward collect reach-v3 push-v3 --out graded
     """
-    from rolltree.preferences.noisy_experts import TABLE, collect_graded
+    from rolltree.preferences.noisy_experts import TABLE, collect_metaworld
 
     try:
         levels = [float(level) for level in noise.split(",")]
     except ValueError:
         raise InputError(f"--noise {noise}: write numbers with commas between: 0,0.2,0.8") from None
     with _tracking() as track:
-        counts = collect_graded(
+        counts = collect_metaworld(
             tasks,
             out,
             goals=goals,
@@ -131,7 +132,7 @@ def train(
             steps=steps,
             learning_rate=learning_rate,
             mismatch=mismatch,
-            held_out=int(held_out) if float(held_out).is_integer() else held_out,
+            held_out=options.amount(held_out),
             seed=seed,
             cache=cache,
             track=track,

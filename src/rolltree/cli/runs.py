@@ -96,7 +96,9 @@ def evaluate(
 def export(
     run: Annotated[Path, Argument(metavar="DIR", help="A folder that train or eval wrote.")],
     out: Annotated[Path, Option(help="The file to write.")],
-    form: Annotated[Literal["jsonl", "verl", "trl-sft", "trl-dpo"], Option("--format")] = "jsonl",
+    form: Annotated[
+        Literal["jsonl", "verl", "trl-sft", "trl-dpo"], Option("--format", help="Who will read it.")
+    ] = "jsonl",
     min_reward: Annotated[float | None, Option(help="Leave out episodes below this.")] = None,
     prompt_length: Annotated[int | None, Option(min=1, help="verl: the prompts' width.")] = None,
     response_length: Annotated[int | None, Option(min=1, help="verl: the responses'.")] = None,

@@ -12,7 +12,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to wr
 
     Example: rolltree init my_agent
     """
-    from rolltree import init
+    from rolltree.recipes.starter import init
 
     config = shlex.quote(str(init(folder)))
     typer.echo(f"Wrote env.py and config.toml in {folder}. Next:")

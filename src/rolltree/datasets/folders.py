@@ -17,7 +17,7 @@ def task_files(source: str) -> tuple[str, str | None]:
     files = [f for f in files if "corpus" not in f.stem.lower()]
     training, testing = (
         [f for f in files if set(re.split(r"[^a-z]+", f.stem.lower())) & words]
-        for words in ({"train"}, {"test", "val", "validation", "dev"})
+        for words in ({"train"}, {"test", "val", "valid", "validation", "dev", "eval"})
     )
     if len(files) == 1:
         return str(files[0]), None

@@ -112,7 +112,7 @@ def locate(text: str, base: Path | None) -> Path:
         text = urllib.parse.unquote(text.removeprefix("file://"))
     elif re.match(r"\w+://", text):
         raise InputError(f"{quoted([text])}: URLs are not fetched. Download it and give its path.")
-    if not text or len(text) > 1024 or not text.replace("\xa0", " ").isprintable():
+    if not text or len(text) > 1024 or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", text):
         raise InputError(
             f"{quoted([text])} is not a path. Base64 needs data:image/png;base64, in front."
         )

@@ -92,6 +92,8 @@ class Table(Sequence[Row]):
         found = name if name in self.columns else self.find(name)
         if found is None:
             known = self._storage.columns
+            if name in known:
+                raise InputError(f"{self.name}: it was opened with columns that leave out {name}.")
             raise InputError(
                 f"{self.name}: no column named {name}; found {quoted(known)}."
                 + did_you_mean(name, known)

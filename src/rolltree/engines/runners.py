@@ -128,7 +128,7 @@ class TreeRunner:
     def _bytes_a_token(self) -> int:
         policy, pool = self._policy, KeyValuePool()
         store = partial(pool.write, policy.tensor([0]), 1)
-        token = Row.of_text([0], 0, policy.vision.axes if policy.vision else 1)
+        token = Row.of_text([0], 0, policy.axes)
         policy.hidden(token, TreeAttention([Branch(np.arange(1), 1)], policy.device, store))
         return pool.nbytes
 

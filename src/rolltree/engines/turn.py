@@ -109,7 +109,8 @@ def draw(policy: Policy, turns: Sequence[Turn], states: Tensor, drafts: Drafts) 
     for members, ids, logits in logits_of(policy, states, np.arange(len(places)), choices):
         logprobs = logits.log_softmax(-1)
         # One uniform number against the running sum, where `multinomial` draws one for every id.
-        totals = logprobs.exp().cumsum_(-1)
+        # CUDA sums in parallel, so in float32 the sum could rise at an id that is barred.
+        totals = logprobs.exp().to(torch.float64 if logits.is_cuda else logits.dtype).cumsum_(-1)
         if not totals[:, -1].isfinite().all():
             raise RunError("the model's logits are not finite. Try a lower train.learning_rate.")
         uniform = [[places[i][0].uniform(places[i][1])] for i in members]

@@ -37,6 +37,7 @@ class HostedEnvironment:
         self._env: Any = None
         self.tools: tuple[ToolSchema, ...] = ()
         self.system_prompt: str | None = None
+        self.reads_reasoning = False
 
     async def reset(self, seed: int, task: Task | None) -> Observation:
         async def start() -> Observation:
@@ -46,6 +47,7 @@ class HostedEnvironment:
         observation = await self.within_limit("reset", start)
         self.tools = tool_schemas(getattr(self._env, "tools", None))
         self.system_prompt = getattr(self._env, "system_prompt", None)
+        self.reads_reasoning = getattr(self._env, "reads_reasoning", False)
         return observation
 
     async def step(self, action: Action) -> Observation:
@@ -92,6 +94,9 @@ class HostedEnvironment:
             except (Exception, SystemExit, asyncio.CancelledError) as error:
                 if limit.expired():
                     raise EnvironmentTimedOut(late) from error
+                stopping = (task := asyncio.current_task()) and task.cancelling()
+                if stopping and isinstance(error, asyncio.CancelledError):
+                    raise
                 if name == "reset" and isinstance(error, InputError):
                     raise
                 raise EnvironmentFailed(f"{name}: {locate(error)}") from error
@@ -154,7 +159,9 @@ def _rewards(parts: Mapping[str, Any]) -> dict[str, float]:
 
 def _content(value: Any) -> str | list[dict[str, Any]]:
     items = value if isinstance(value, list) else [value]
-    if not items or not any(map(_is_part, items)):
+    if all(isinstance(item, str) for item in items):
+        return _text("".join(items))
+    if not any(map(_is_part, items)):
         return _text(value)
     return [_part(item) for item in items]
 

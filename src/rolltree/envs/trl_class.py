@@ -44,7 +44,8 @@ class TrlClassEnvironment:
             return Observation(reward_breakdown=await self._settle(action), terminated=True)
         try:
             result = await call(getattr(self._instance, action.name), **action.arguments)
-            return Observation("None" if result is None else result)
+            texts = isinstance(result, list) and all(isinstance(item, str) for item in result)
+            return Observation(str(result) if result is None or texts else result)
         except Exception as error:
             return Observation(f"Error: {describe(error)}", info={"tool_error": True})
 

@@ -9,12 +9,14 @@ import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from rolltree.errors import InputError, describe, did_you_mean
+
+T = TypeVar("T")
 
 # Episodes start in threads, and none may see a module that another is still running.
 _importing = threading.RLock()
@@ -86,3 +88,15 @@ def _import_file(place: str) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, also where a loop is running already, as in a notebook."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, coroutine).result()
+    return asyncio.run(coroutine)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -100,7 +100,7 @@ class EpisodeStore:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}.parquet"
 
-    @cached_property
+    @property
     def has_images(self) -> bool:
         return (self.folder / _IMAGES).is_dir()
 

@@ -11,7 +11,6 @@ def to_trl_environment(name: str, *, tool_seconds: float = 60, **options: Any) -
     """A class for `GRPOTrainer(environment_factory=...)`, from what `[env]` in a config holds."""
     # Imported here, so that `to_dataproto` works beside verl without our other dependencies.
     from rolltree.envs.config import EnvConfig
-    from rolltree.envs.registry import environment_factory
     from rolltree.interop.trl_environment import trl_class
 
-    return trl_class(environment_factory(EnvConfig(name=name, **options)), tool_seconds)
+    return trl_class(EnvConfig(name=name, **options), tool_seconds)

@@ -30,6 +30,7 @@ def dpo_rows(store: EpisodeStore, left_out: Counter[str]) -> Iterator[dict[str, 
     from rolltree.preferences import QualityPreferenceSampler
 
     pairs = QualityPreferenceSampler(store.folder)
+    left_out.update(pairs.summary()["skipped"])
     for start in range(0, len(pairs), _PAIRS_AT_ONCE):
         part = pairs[start : start + _PAIRS_AT_ONCE]
         rows = chain.from_iterable((p["chosen_traj_idx"], p["rejected_traj_idx"]) for p in part)

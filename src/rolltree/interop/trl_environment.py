@@ -1,19 +1,19 @@
 """One of our environments as TRL's `environment_factory`."""
 
-import asyncio
 import inspect
 import json
 from collections import Counter
-from collections.abc import Callable, Coroutine, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rolltree.chat.plain import append_content, as_parts
 from rolltree.chat.replies import ToolCall, ToolSchema
-from rolltree.envs.hosting import HostedEnvironment
+from rolltree.envs.config import EnvConfig
+from rolltree.envs.hosting import EnvironmentFailed, HostedEnvironment
 from rolltree.envs.protocol import FIRST_HELD_OUT_SEED, Observation
-from rolltree.envs.registry import EnvFactory
+from rolltree.envs.registry import EnvFactory, environment_factory
 from rolltree.envs.tools import objection
+from rolltree.envs.usercode import run_to_end
 from rolltree.errors import InputError
 from rolltree.rollout.schedule import derive_seed
 
@@ -21,10 +21,13 @@ _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "arra
 _TAKEN = ("reset", "get_reward", "metrics")
 
 
-def trl_class(factory: EnvFactory, seconds: float) -> type[Any]:
+def trl_class(config: EnvConfig, seconds: float) -> type[Any]:
+    if config.data or config.eval_data:
+        raise InputError("env.data: in TRL, an environment makes its tasks from a seed alone.")
+    factory = environment_factory(config)
     probe = HostedEnvironment(factory, seconds)
-    _wait(probe.reset(0, None))
-    _wait(probe.close())
+    run_to_end(probe.reset(0, None))
+    run_to_end(probe.close())
     methods = {tool["function"]["name"]: _method(tool) for tool in probe.tools}
     if not methods or any(not n.isidentifier() or n in _TAKEN or n[0] == "_" for n in methods):
         raise InputError(
@@ -43,12 +46,12 @@ class _Adapter:
     def reset(self, **row: Any) -> Any:
         """The row's `seed` chooses the scenario, or else all of the row does."""
         if self._env:
-            _wait(self._env.close())
+            run_to_end(self._env.close())
         seed = row.get("seed")
         if seed is None:
             seed = derive_seed(json.dumps(row, sort_keys=True, default=str)) % FIRST_HELD_OUT_SEED
         self._env = env = HostedEnvironment(self._factory, self._seconds)
-        self._last: Observation = _wait(env.reset(seed, None))
+        self._last: Observation = run_to_end(env.reset(seed, None))
         self._rewards: dict[str, float] = {}
         self._counts: Counter[str] = Counter(steps=0, invalid_calls=0, abandoned=0, errors=0)
         opening = append_content({"content": env.system_prompt}, self._last.content, "\n\n")
@@ -58,7 +61,10 @@ class _Adapter:
         """TRL has no signal for the end, so an episode that is not over was abandoned."""
         if self._env and not self._over:
             self._counts["abandoned"] = 1
-            self._earn(_wait(self._env.abandon()))
+            try:
+                self._earn(run_to_end(self._env.abandon()))
+            except EnvironmentFailed:
+                self._counts["errors"] = 1
         return None if self._counts["errors"] else sum(self._rewards.values())
 
     @property
@@ -78,7 +84,7 @@ class _Adapter:
             return problem
         # TRL shows a tool's exception to the model and goes on, so a failure has to be kept here.
         self._counts["errors"] = 1
-        self._last = _wait(self._env.step(action))
+        self._last = run_to_end(self._env.step(action))
         self._counts.update(errors=-1, steps=1)
         self._earn(self._last.reward_breakdown)
         return _for_trl(self._last.content)
@@ -118,8 +124,3 @@ def _for_trl(content: Any) -> Any:
         return content
     parts = as_parts(content)
     return [{**p, "image": p["image"].pixels()} if p["type"] == "image" else p for p in parts]
-
-
-def _wait(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, coroutine).result()

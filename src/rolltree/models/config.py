@@ -18,7 +18,7 @@ class ModelConfig(Section):
     device: str = "auto"
     """`auto` takes CUDA, then MPS, then the CPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 for LoRA on a CUDA device that has it, and float32 otherwise."""
+    """`auto` is bfloat16 on a CUDA device that has it, if `lora_rank` is above 0; else float32."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
     chat_template: str | None = None

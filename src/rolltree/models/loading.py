@@ -1,4 +1,4 @@
-"""From a model's name to a policy, and back to a folder."""
+"""From a model's name to a policy."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ from transformers.models.auto import modeling_auto, processing_auto
 from rolltree.chat.images import ImageCodec
 from rolltree.chat.template import Chat
 from rolltree.errors import InputError, describe, did_you_mean
-from rolltree.files import atomic
+from rolltree.files import anchored
 from rolltree.models import probe
 from rolltree.models.config import SCRATCH, ModelConfig
 from rolltree.models.heap import keep_freed_memory
@@ -82,9 +82,7 @@ def load_policy(config: ModelConfig, *, seed: int = 0, training: bool = True) ->
     )
     with _loading(config.name):
         base = _adapter_base(config.name)
-        # A path is saved in the adapter, and has to hold from any working directory.
-        source = base or config.name
-        source = str(Path(source).resolve()) if Path(source).is_dir() else source
+        source = anchored(base or config.name)
         network: Any = auto.from_pretrained(
             source, dtype=dtype, use_safetensors=True, trust_remote_code=config.trust_remote_code
         ).to(device)
@@ -101,25 +99,6 @@ def load_policy(config: ModelConfig, *, seed: int = 0, training: bool = True) ->
     if policy.vision:
         policy.vision.refusal = probe.obstacle_to_images(policy)
     return policy
-
-
-def save_policy(policy: Policy, folder: Path, weights: dict[str, Any] | None = None) -> None:
-    """Write safetensors that plain transformers, or peft for an adapter, loads.
-
-    `weights` stand in for the network's own state, where that is sharded.
-    """
-    with atomic(folder) as scratch:
-        adapter = {"save_embedding_layers": False} if policy.network is not policy.model else {}
-        policy.network.save_pretrained(scratch, state_dict=weights, **adapter)
-        save_chat(policy.chat, scratch)
-        (scratch / "README.md").unlink(missing_ok=True)
-
-
-def save_chat(chat: Chat, folder: Path) -> None:
-    (chat.images.processor if chat.images else chat.tokenizer).save_pretrained(folder)
-    (folder / "chat_template.jinja").write_text(chat.template, encoding="utf-8")
-    if chat.robot:
-        chat.robot.save(folder)
 
 
 def _choose_hardware(config: ModelConfig) -> tuple[torch.device, torch.dtype]:
@@ -210,7 +189,9 @@ def _load_adapter(model: Any, config: ModelConfig, training: bool) -> Any:
 
     if not transformers.utils.has_file(config.name, "adapter_model.safetensors"):
         raise InputError("it has no adapter_model.safetensors, and pickled weights are not read.")
-    network = PeftModel.from_pretrained(model, config.name, is_trainable=training)
+    network = PeftModel.from_pretrained(
+        model, config.name, is_trainable=training, torch_device="cpu"
+    )
     # Merged into bfloat16 weights, much of a small update would be rounded away.
     merge = not config.lora_rank if training else model.dtype == torch.float32
     return network.merge_and_unload() if merge else network

@@ -68,8 +68,13 @@ class Policy:
         finally:
             self.use_tree(before)
 
+    @property
+    def axes(self) -> int:
+        """How many numbers a position has."""
+        return self.vision.axes if self.vision else 1
+
     def row(self, spans: Iterable[Span]) -> Row:
-        axes = self.vision.axes if self.vision else 1
+        axes = self.axes
         pieces: list[Row] = []
         text: list[int] = []
         start = 0

@@ -72,7 +72,7 @@ def _obstacle(policy: Policy) -> str | None:
     if "position_ids" not in inspect.signature(policy.decoder.forward).parameters:
         return "it takes no positions"
     words = policy.chat.codec.encode("One stem, and then two branches that differ from each other.")
-    axes = policy.vision.axes if policy.vision else 1
+    axes = policy.axes
     rows = [Row.of_text(words[:3] + tail, 0, axes) for tail in (words[3:9], words[:-7:-1])]
     places = [np.arange(len(row)) for row in rows]
     states, _ = policy.states(rows, places)
@@ -92,7 +92,7 @@ def _obstacle(policy: Policy) -> str | None:
 
 
 def _agree(policy: Policy, found: Tensor, expected: Tensor) -> bool:
-    kept = found.isfinite().all(0)
+    kept = ~found.isneginf().all(0)
     found, expected = found[:, kept], expected[:, kept].float()
     tolerance = 1e-4 if policy.model.dtype == torch.float32 else 5e-2
     return bool((found - expected).norm() <= tolerance * expected.norm())

@@ -12,7 +12,8 @@ from rolltree.chat.robot import RobotCodec
 from rolltree.errors import InputError
 from rolltree.files import atomic
 from rolltree.models.config import ModelConfig
-from rolltree.models.loading import load_policy, save_chat
+from rolltree.models.loading import load_policy
+from rolltree.models.saving import save_chat
 
 _ACT, _END = "<|act|>", "<|end|>"
 _TEMPLATE = (

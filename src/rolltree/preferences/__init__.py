@@ -1,13 +1,13 @@
 """Pairs from graded trajectories, and how well a judge agrees with them."""
 
 from rolltree.preferences.judges import Agreement, JudgeReport, evaluate_judge
-from rolltree.preferences.noisy_experts import collect_graded
+from rolltree.preferences.noisy_experts import collect_metaworld
 from rolltree.preferences.sampler import QualityPreferenceSampler
 
 __all__ = [
     "Agreement",
     "JudgeReport",
     "QualityPreferenceSampler",
-    "collect_graded",
+    "collect_metaworld",
     "evaluate_judge",
 ]

@@ -181,6 +181,9 @@ def _rounded(values: Floats, decimals: int) -> Floats:
 
 def _check_scale(column: Column, scores: Floats, max_score: float | None) -> None:
     top = max_score or 100
+    if max_score not in (None, 1):
+        shares = np.array([isinstance(v, str) and "%" in v for v in column.values])
+        column.refuse(shares & (scores > 0), "With --max-score, write scores without a % sign.")
     column.refuse(
         (scores < 0) | (scores > top), f"Scores run from 0 to {top:g}; --max-score sets the top."
     )

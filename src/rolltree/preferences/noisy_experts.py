@@ -28,7 +28,7 @@ MAX_TRAJECTORIES = 1_000_000
 _PERSISTENCE = 0.98
 
 
-def collect_graded(
+def collect_metaworld(
     tasks: Sequence[str],
     out: str | os.PathLike[str],
     *,

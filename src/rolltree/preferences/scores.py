@@ -4,13 +4,12 @@ import asyncio
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from rolltree.envs.usercode import locate
+from rolltree.envs.usercode import locate, run_to_end
 from rolltree.errors import InputError, RunError
 from rolltree.preferences.grades import Grades, no_column
 from rolltree.preferences.values import Column, Floats
@@ -44,11 +43,8 @@ def ask_judge(grades: Grades, judge: Callable[[Any], Any]) -> Floats:
         for row, trajectory in pending:
             with _blaming(grades, row):
                 scores[row] = _checked(judge(trajectory))
-    elif _in_event_loop():
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, work_together()).result()
     else:
-        asyncio.run(work_together())
+        run_to_end(work_together())
     return scores[grades.rows]
 
 
@@ -56,15 +52,6 @@ def _trajectories(grades: Grades) -> Iterator[tuple[int, Any]]:
     for start in range(0, len(grades.rows), 256):
         rows = grades.rows[start : start + 256].tolist()
         yield from zip(rows, grades.source.take(rows), strict=True)
-
-
-def _in_event_loop() -> bool:
-    """As in a notebook, where `asyncio.run` refuses to start."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
 
 
 @contextmanager

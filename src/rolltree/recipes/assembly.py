@@ -1,12 +1,10 @@
 """The parts of a run, built from its config. What is quick to check is checked first."""
 
-import asyncio
-import concurrent.futures
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
 from rolltree.chat.template import Chat
 from rolltree.datasets import Tasks, load_tasks
@@ -27,8 +25,6 @@ from rolltree.training.ranks import Ranks
 if TYPE_CHECKING:
     from rolltree.engines.local import LocalEngine
     from rolltree.models.policy import Policy
-
-T = TypeVar("T")
 
 DEFAULT_WINDOW = 16_000
 _CONDENSERS = {
@@ -91,7 +87,11 @@ def window_size(config: Config, model_limit: int | None) -> int:
     asked = config.context.max_tokens
     if asked and model_limit and asked > model_limit:
         raise InputError(f"context.max_tokens: {asked} is past the model's limit of {model_limit}.")
-    return asked or min(DEFAULT_WINDOW, model_limit or DEFAULT_WINDOW)
+    return asked or _default_window(model_limit)
+
+
+def _default_window(model_limit: int | None) -> int:
+    return min(DEFAULT_WINDOW, model_limit or DEFAULT_WINDOW)
 
 
 def local_engine(config: Config, policy: "Policy") -> "LocalEngine":
@@ -123,18 +123,6 @@ def claim_folder(
     return folder
 
 
-def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, also where a loop is running already, as in a notebook."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, coroutine).result()
-    return asyncio.run(coroutine)
-
-
 def _summariser(config: Config) -> tuple[Actor, Chat, int] | None:
     if config.context.summary_model is None:
         return None
@@ -143,5 +131,5 @@ def _summariser(config: Config) -> tuple[Actor, Chat, int] | None:
 
     shared = config.model.model_dump(include={"device", "dtype", "trust_remote_code"})
     policy = load_policy(ModelConfig(name=config.context.summary_model, **shared), training=False)
-    limit = min(DEFAULT_WINDOW, policy.max_tokens or DEFAULT_WINDOW)
-    return ModelActor(local_engine(config, policy), 0.0), policy.chat, limit
+    actor = ModelActor(local_engine(config, policy), 0.0)
+    return actor, policy.chat, _default_window(policy.max_tokens)

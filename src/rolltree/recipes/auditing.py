@@ -6,9 +6,9 @@ from typing import Any
 from rolltree.audit.report import examine
 from rolltree.audit.walks import Walk, Walks, name_of
 from rolltree.chat.replies import ToolCall
-from rolltree.recipes.assembly import TaskSplit, prepare_stage, run_to_end
+from rolltree.envs.usercode import run_to_end
+from rolltree.recipes.assembly import TaskSplit, prepare_stage
 from rolltree.recipes.config import Config
-from rolltree.rollout.loop import Stage
 
 
 def audit_environment(
@@ -34,13 +34,13 @@ def audit_environment(
 
     stage = build_stage(load_chat(config.model), model_limit(config.model))
     report, shown = run_to_end(examine(Walks(stage, tasks), seed, plan, hidden, forbid))
-    return report | {"trl": _as_trl_shows_it(stage, shown)} if trl else report
+    return report | {"trl": _as_trl_shows_it(config, shown)} if trl else report
 
 
-def _as_trl_shows_it(stage: Stage, walk: Walk) -> dict[str, Any]:
+def _as_trl_shows_it(config: Config, walk: Walk) -> dict[str, Any]:
     from rolltree.interop.trl_environment import trl_class
 
-    env = trl_class(stage.factory, stage.rollout.tool_seconds)()
+    env = trl_class(config.env, config.rollout.tool_seconds)()
     opening = str(env.reset(seed=walk.seed))
     replies = [
         {"call": name_of(call), "reply": str(getattr(env, call.name)(**call.arguments))}

@@ -8,7 +8,7 @@ from typing import Any
 import pydantic
 import tomli_w
 
-from rolltree.datasets import read_text
+from rolltree.datasets.text import read_text
 from rolltree.engines.config import EndpointConfig, VllmConfig
 from rolltree.envs.config import EnvConfig
 from rolltree.envs.registry import ROBOTS
@@ -68,7 +68,7 @@ def load_config(source: str | Path, overrides: Iterable[str] | Mapping[str, Any]
         tuned = dict(flatten(settings.pop("generated", {})))
         if changes.get("env.name", settings["env"]["name"]) != settings["env"]["name"]:
             settings["env"] = {}
-        elif "env.data" not in changes:
+        elif not changes.keys() & {"env.data", "env.eval_data"}:
             changes = tuned | changes
         if "train.data" in changes:
             settings.get("train", {}).pop("sft_steps", None)
@@ -171,6 +171,8 @@ def _explain(key: str, problem: Any) -> str:
         return f"{message[0].lower()}{message[1:]}{given}."
     if key.endswith(_CUTS_THE_TAIL):
         return "not supported: training needs the whole distribution. Lower the temperature."
+    if key == "train.beta":
+        return "unknown key. GRPO's is train.kl, and DPO's is train.dpo_beta."
     table, _, name = key.partition(".")
     if table in ("vllm", "endpoint") and name in ("key", "api_key"):
         return f"keys are never stored. Name an environment variable as {table}.key_variable."

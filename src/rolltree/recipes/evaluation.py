@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rolltree.datasets import Tasks
+from rolltree.envs.usercode import run_to_end
 from rolltree.errors import InputError
 from rolltree.recipes.assembly import (
     TaskSplit,
@@ -14,7 +15,6 @@ from rolltree.recipes.assembly import (
     model_actor,
     other_actor,
     prepare_stage,
-    run_to_end,
 )
 from rolltree.recipes.config import Config
 from rolltree.recipes.folder import RunFolder

@@ -87,10 +87,11 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"{self.path}: cannot write here: {error.strerror}") from error
         with lock:
+            fresh = self.blank
             try:
                 yield
             except InputError:
-                if not resume and not self._entries() & {"episodes", "metrics.jsonl"}:
+                if fresh and not self._entries() & {"episodes", "metrics.jsonl"}:
                     self._empty(remove=not existed)
                 raise
 

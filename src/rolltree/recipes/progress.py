@@ -1,8 +1,9 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rolltree.chat.template import Chat
 from rolltree.episodes import Episode
+
+Decode = Callable[[list[int]], str]
 
 
 class Progress:
@@ -14,5 +15,5 @@ class Progress:
     def advance(self) -> None:
         """One of them is done."""
 
-    def step(self, metrics: Mapping[str, Any], episodes: Sequence[Episode], chat: Chat) -> None:
-        """A training step is done."""
+    def step(self, metrics: Mapping[str, Any], episodes: Sequence[Episode], decode: Decode) -> None:
+        """A training step is done. `decode` turns token ids into text."""

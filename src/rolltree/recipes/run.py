@@ -11,14 +11,15 @@ from typing import Any
 from rolltree.engines.local import LocalEngine
 from rolltree.errors import RolltreeError, RunError
 from rolltree.files import discard
-from rolltree.models.loading import save_policy
 from rolltree.models.policy import Policy
+from rolltree.models.saving import save_policy
+from rolltree.recipes.ahead import Ahead
 from rolltree.recipes.assembly import TaskSplit, model_actor, window_size
 from rolltree.recipes.config import Config
 from rolltree.recipes.evaluation import measure
 from rolltree.recipes.folder import RunFolder
 from rolltree.recipes.offline import Examples
-from rolltree.recipes.playing import Ahead, Groups, play_share, pooled
+from rolltree.recipes.playing import Groups, play_share, pooled
 from rolltree.recipes.progress import Progress
 from rolltree.recipes.samplers import LocalSampler, VllmSampler
 from rolltree.recipes.tracking import Report
@@ -197,7 +198,8 @@ class Run:
     def _record(self, metrics: dict[str, Any], groups: Groups) -> None:
         self.folder.log(metrics)
         self.report(metrics["step"], metrics)
-        self.progress.step(metrics, [e for group in groups for e in group], self.policy.chat)
+        episodes = [episode for group in groups for episode in group]
+        self.progress.step(metrics, episodes, self.policy.chat.codec.decode)
         self._watch.check(metrics)
 
     async def _sampled(self, step: int) -> tuple[Groups, dict[str, Any]]:

@@ -13,11 +13,12 @@ from rolltree.engines.protocol import Engine
 from rolltree.engines.vllm import TEMPERATURES, VllmEngine
 from rolltree.engines.vllm_check import check_server
 from rolltree.engines.vllm_server import VllmServer
+from rolltree.envs.usercode import run_to_end
 from rolltree.episodes import Session
 from rolltree.errors import InputError
 from rolltree.files import atomic, discard
 from rolltree.models.policy import Policy
-from rolltree.recipes.assembly import local_engine, run_to_end, window_size
+from rolltree.recipes.assembly import local_engine, window_size
 from rolltree.recipes.config import Config
 from rolltree.training.layout import Layout
 from rolltree.training.scoring import Batch

@@ -9,17 +9,17 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rolltree.envs.usercode import run_to_end
 from rolltree.errors import InputError
+from rolltree.recipes.ahead import Ahead
 from rolltree.recipes.assembly import (
     TaskSplit,
     claim_folder,
     other_actor,
     prepare_stage,
-    run_to_end,
 )
 from rolltree.recipes.config import Config
 from rolltree.recipes.offline import open_examples
-from rolltree.recipes.playing import Ahead
 from rolltree.recipes.progress import Progress
 from rolltree.recipes.tracking import check_installed, tracking
 from rolltree.training.ranks import Ranks, joined

@@ -146,14 +146,23 @@ class _Play:
         # A call that was refused left the observation as it was, and the model has to hear why.
         if (last := answers[-1]["content"]) is not self.observation.content:
             shown = append_content(shown, last, "\n")
-        return window.start_over(opening(self.env.system_prompt, self.task, shown["content"]))
+        if not (self.task or shown["content"]):
+            raise EnvironmentFailed("step: there is no content, and context.history is false")
+        messages = opening(self.env.system_prompt, self.task, shown["content"])
+        if self.stage.rollout.long_prompts == "cut":
+            whole = Transcript.start(self.stage.chat, messages, self.env.tools)
+            if cut := cut_to(whole, self._prompt_limit):
+                self.counts["prompt_tokens_cut"] += len(whole) - len(cut)
+                messages = list(cut.session.messages)
+        return window.start_over(messages)
 
     async def _answer(self, reply: Reply, message: Message) -> list[Message]:
         if reply.problem:
             self.counts["invalid_calls"] += 1
             return [{"role": "user", "content": reply.problem}]
         if not reply.calls:
-            return [{"role": "user", "content": await self._step(reply.text)}]
+            text = (self.env.reads_reasoning and reply.whole) or reply.text
+            return [{"role": "user", "content": await self._step(text)}]
         answers = []
         for action, entry in zip(reply.calls, message["tool_calls"], strict=True):
             if self.observation.done:
@@ -171,6 +180,14 @@ class _Play:
         self.counts["tool_errors"] += bool(self.observation.info.get("tool_error"))
         return self.observation.content
 
+    @property
+    def _prompt_limit(self) -> int:
+        limits = self.stage.rollout
+        room = self.stage.max_tokens - limits.max_new_tokens
+        # An agent with tools needs room for their results.
+        cutting_for_tools = limits.long_prompts == "cut" and self.env.tools
+        return min(limits.max_prompt_tokens or (room // 2 if cutting_for_tools else room), room)
+
     def _open_window(self) -> Window | None:
         stage, limits = self.stage, self.stage.rollout
         where = self.task.where if self.task else f"the task of seed {self.job.seed}"
@@ -178,10 +195,7 @@ class _Play:
             whole = Transcript.start(stage.chat, self.messages, self.env.tools)
         except InputError as error:
             raise InputError(f"{where}: {error}") from error
-        room = stage.max_tokens - limits.max_new_tokens
-        # An agent with tools needs room for their results.
-        cutting_for_tools = limits.long_prompts == "cut" and self.env.tools
-        limit = min(limits.max_prompt_tokens or (room // 2 if cutting_for_tools else room), room)
+        room, limit = stage.max_tokens - limits.max_new_tokens, self._prompt_limit
         excess = max(0, len(whole) - limit)
         if excess and limits.long_prompts == "refuse":
             key = "rollout.max_prompt_tokens" if limit < room else "context.max_tokens"

@@ -29,7 +29,7 @@ async def structured_memory(history: History) -> str:
             calls[call["id"]] = heading, line = _entry(**call["function"])
             _note(notes[heading], line)
         if message["role"] != "assistant":
-            heading, asked = calls.get(message.get("tool_call_id"), (_CALLS, ""))
+            _, asked = calls.get(message.get("tool_call_id"), (_CALLS, ""))
             if fact := _best_sentence(text_of(message["content"]), task, _words(asked)):
                 _note(notes[_FACTS], fact)
     # The oldest calls go first, and facts last.

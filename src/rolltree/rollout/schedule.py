@@ -64,5 +64,8 @@ def evaluation_jobs(
     groups = -(-episodes // samples)
     groups = min(groups, len(tasks)) if tasks else groups
     first = FIRST_HELD_OUT_SEED + derive_seed(seed, "eval") % (FIRST_HELD_OUT_SEED // 2)
-    each, extra = divmod(episodes, groups)
-    return [Job(f"eval-{i}", first + i, each + (i < extra), tasks, i) for i in range(groups)]
+    if groups * samples >= episodes:
+        sizes = [min(samples, episodes - i * samples) for i in range(groups)]
+    else:
+        sizes = [episodes // groups + (i < episodes % groups) for i in range(groups)]
+    return [Job(f"eval-{i}", first + i, size, tasks, i) for i, size in enumerate(sizes)]

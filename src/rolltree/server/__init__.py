@@ -1,6 +1,6 @@
 """An environment as a service, and its clients."""
 
 from rolltree.server.client import AsyncClient, Client, ServerError
-from rolltree.server.running import serve, serving
+from rolltree.server.running import serving
 
-__all__ = ["AsyncClient", "Client", "ServerError", "serve", "serving"]
+__all__ = ["AsyncClient", "Client", "ServerError", "serving"]

@@ -95,7 +95,7 @@ def _add_session_routes(app: FastAPI, sessions: Sessions) -> None:
     @app.post("/sessions/{session_id}/reset")
     async def reset(session_id: str, request: Request) -> Response:
         body, session = await _body(request), sessions.find(session_id)
-        async with session.lock:
+        async with session.in_use():
             return _json(await session.reset(body))
 
     @app.post("/sessions/{session_id}/step")
@@ -103,7 +103,7 @@ def _add_session_routes(app: FastAPI, sessions: Sessions) -> None:
         body, session = await _body(request), sessions.find(session_id)
         if not isinstance(request_id := body.get("request_id", ""), str) or len(request_id) > 200:
             raise Refusal(422, "request_id is text, of up to 200 characters")
-        async with session.lock:
+        async with session.in_use():
             return _json(await session.step(body.get("action"), request_id))
 
     @app.get("/sessions/{session_id}/state")

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -88,6 +89,14 @@ class Session:
     @property
     def expired(self) -> bool:
         return not self.lock.locked() and time.monotonic() - self.used > self._sessions.idle_seconds
+
+    @asynccontextmanager
+    async def in_use(self) -> AsyncIterator[None]:
+        async with self.lock:
+            try:
+                yield
+            finally:
+                self.used = time.monotonic()
 
     async def reset(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """`request` may hold a seed, a config and a task. Other keys count as config."""

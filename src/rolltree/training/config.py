@@ -60,5 +60,5 @@ class TrainConfig(Section):
     """The first steps are a warm-up by SFT on the teacher."""
     sft_learning_rate: float | None = Field(default=None, ge=0)
     """The rate in the warm-up, if it differs."""
-    beta: float = Field(default=0.1, gt=0)
+    dpo_beta: float = Field(default=0.1, gt=0)
     """DPO: how closely to keep to the weights that it started with."""

@@ -4,7 +4,6 @@ import logging
 import math
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from rolltree.datasets.splits import choose_held_out, seeded
 from rolltree.errors import InputError, RunError
+from rolltree.files import anchored
 from rolltree.preferences import QualityPreferenceSampler
 from rolltree.preferences.footage import Footage, progress_targets
 from rolltree.preferences.grades import Grades
@@ -80,8 +80,8 @@ def train_reward_model(
             "success that is true."
         )
     settings = storage.checked(
-        encoder=_anchored(encoder),
-        text_encoder=_anchored(text_encoder),
+        encoder=anchored(encoder),
+        text_encoder=anchored(text_encoder),
         image_size=image_size,
         layers=layers,
         frames=frames,
@@ -107,11 +107,6 @@ def train_reward_model(
     elif held.any():
         log.warning("No two held-out trajectories make a pair, so they are not scored.")
     return RewardFit(model, len(training), footage.grades.skipped, features.encoded, report)
-
-
-def _anchored(name: str) -> str:
-    """A folder's path is saved, and has to hold from any working directory."""
-    return str(Path(name).resolve()) if name and os.path.isdir(name) else name
 
 
 def _draw_pairs(grades: Grades, margin: float, count: int, seed: int) -> Tensor:

@@ -179,8 +179,8 @@ def test_the_recipe_runs_on_meta_world(tmp_path, model_folder):
 
 def test_sft_from_a_lerobot_folder_lowers_the_held_out_error(tmp_path, shared_data, model_folder):
     settings = {key: value for key, value in SMALL.items() if key.startswith("robot")}
-    settings |= {"train.data": shared_data / "so101_v30", "train.steps": 60, "eval.episodes": 40}
-    settings |= {"train.sft_learning_rate": 5e-3, "train.batch_size": 16, "train.steps": 150}
+    settings |= {"train.data": shared_data / "so101_v30", "eval.episodes": 40}
+    settings |= {"train.sft_learning_rate": 5e-3, "train.batch_size": 16, "train.steps": 300}
     summary = train(load_config("robot", settings), tmp_path / "run")
     before, after = (-summary[k]["reward_parts"]["action_error"] for k in ("before", "after"))
     assert 0 < after < 0.8 * before

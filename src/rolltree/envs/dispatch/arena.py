@@ -198,6 +198,7 @@ class Dispatch:
             truncated=verdict in ("partial", "timed_out"),
             success=verdict == "delivered",
             legal_actions=legal,
+            info={"invalid_action": "invalid_action" in rewards},
             verifier_status=verdict,
             action_mask=tuple(any(c.name == t["name"] for c in legal) for t in self.tools),
             state=self._world.public_state(self._visible_prep) | {"total_reward": self._total},

@@ -90,17 +90,17 @@ def _stated(text: str) -> str:
 
 def _exact(reply: str, answers: Sequence[str]) -> float:
     said = _stated(reply)
-    # Without their punctuation, 1.5, -15 and 15 are one word.
     return float(
-        any(
-            exact_match(said, wanted) and _signed_numbers(said) == _signed_numbers(wanted)
-            for wanted in map(_stated, answers)
-        )
+        any(exact_match(said, one) and _same_numbers(said, one) for one in map(_stated, answers))
     )
 
 
-def _signed_numbers(text: str) -> list[Fraction]:
-    return [number for number in numbers_in(text) if number < 0 or number.denominator > 1]
+def _same_numbers(said: str, wanted: str) -> bool:
+    """Without their punctuation, 1.5, -15 and 15 are one word. But 555-1234 may be 5551234."""
+    ours, theirs = numbers_in(said), numbers_in(wanted)
+    has_point = re.search(r"\d[./]\d", f"{said} {wanted}")
+    plain = all(number >= 0 and number.denominator == 1 for number in ours + theirs)
+    return ours == theirs or (plain and not has_point)
 
 
 def _f1(reply: str, answers: Sequence[str]) -> float:
@@ -120,7 +120,7 @@ def _number(reply: str, answers: Sequence[str]) -> float:
 
 def _close(said: Fraction, wanted: Fraction) -> bool:
     # The tolerance is for 0.333333; a large whole number must not be off by one.
-    return abs(said - wanted) <= min(abs(wanted) / 10**6, Fraction(1, 10**6))
+    return abs(said - wanted) <= min(abs(wanted) / 10**5, Fraction(1, 10**6))
 
 
 def _pattern(source: str) -> _Part:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rolltree.envs import usercode
+from rolltree.episodes.record import without_pixels
 from rolltree.errors import InputError, RunError
 
 Messages = Sequence[Mapping[str, Any]]
@@ -32,7 +33,7 @@ class UserFunction:
         self, messages: Messages, completion: str, answer: Answer, columns: Mapping[str, Any]
     ) -> float:
         # The episodes of a group share one row, which the function is free to change.
-        row = copy.deepcopy(dict(columns))
+        row = {k: v if k == "environments" else copy.deepcopy(v) for k, v in columns.items()}
         prompt = _as_trl_prompt(messages, row)
         reply: Any = completion
         if not isinstance(prompt, str):
@@ -69,7 +70,7 @@ def _as_trl_prompt(messages: Messages, row: Mapping[str, Any]) -> Any:
     raw = row.get("prompt")
     if raw and (isinstance(raw, str) or _is_conversation(raw)):
         return raw
-    parts = [_without_pixels(message) for message in messages]
+    parts = copy.deepcopy(without_pixels(map(dict, messages)))
     if any(map(_is_conversation, row.values())) or not parts:
         return parts
     content = parts[-1]["content"]
@@ -78,10 +79,3 @@ def _as_trl_prompt(messages: Messages, row: Mapping[str, Any]) -> Any:
 
 def _is_conversation(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(m, dict) and "role" in m for m in value)
-
-
-def _without_pixels(message: Mapping[str, Any]) -> dict[str, Any]:
-    content = message["content"]
-    if not isinstance(content, str):
-        content = [{"type": "image"} if p["type"] == "image" else dict(p) for p in content]
-    return {**message, "content": content}

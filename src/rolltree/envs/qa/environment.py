@@ -7,11 +7,13 @@ from rolltree.envs.grading import Grader, build_grader
 from rolltree.envs.qa.generated import GENERATORS
 from rolltree.errors import InputError
 
-_NUMERIC = re.compile(r"(?s)(.*####)?\s*-?\$?(0|[1-9][\d,]*)(\.\d+)?\s*")
+_NUMERIC = re.compile(r"(?s)(.*####)?\s*-?\$?(0|[1-9]\d*(,\d+)?|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?\s*")
 
 
 class Questions:
     """`generate` names the kind of task to make where there is no file."""
+
+    reads_reasoning = True
 
     def __init__(
         self,

@@ -11,7 +11,8 @@ from typing import Any
 import bm25s
 import numpy as np
 
-from rolltree.datasets import open_table, read_text
+from rolltree.datasets import open_table
+from rolltree.datasets.text import read_text
 from rolltree.errors import InputError
 
 PAGE_CHARACTERS = 4000

@@ -32,7 +32,8 @@ class RobotPolicy:
     @classmethod
     def from_pretrained(cls, name: str | Path, **settings: Any) -> Self:
         """`settings` are keys of `[model]`, such as `device`."""
-        return cls(load_policy(ModelConfig(name=str(name), **settings), training=False))
+        config = ModelConfig(name=str(name), **{"dtype": "float32", **settings})
+        return cls(load_policy(config, training=False))
 
     def act(self, state: Any = None, *, frame: Any = None, task: str | None = None) -> Floats:
         """The likeliest (T, D) chunk, in the robot's units and within its bounds."""

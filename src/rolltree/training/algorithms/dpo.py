@@ -36,8 +36,8 @@ class Dpo:
         now, start = scorer.logprobs(sessions), scorer.logprobs(sessions, reference=True)
         margins = np.zeros(len(groups))
         for (pair, sign, _), current, reference in zip(rows, now, start, strict=True):
-            margins[pair] += self.config.beta * sign * (current - reference).sum()
-        weights = self.config.beta * expit(-margins) / len(groups)
+            margins[pair] += self.config.dpo_beta * sign * (current - reference).sum()
+        weights = self.config.dpo_beta * expit(-margins) / len(groups)
         metrics = {
             "loss": float(-log_expit(margins).mean()),
             "margin": float(margins.mean()),
