@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from commands import lines
 
-from rolltree import export, load_config, train
+from rolltree import RobotPolicy, export, load_config, train
 from rolltree.episodes import EpisodeStore, Origin
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -41,3 +41,8 @@ def test_a_run_and_checkpoint_of_format_1_resume(tmp_path, model_folder):
     *_, episode = EpisodeStore.of_run(run)
     assert {span.sampling.version for span in episode.sessions[0].spans if span.sampling} == {1}
     assert second["max_logprob_gap"] == pytest.approx(0, abs=1e-3)
+
+
+def test_a_robots_model_of_format_1_steers_to_the_origin():
+    policy = RobotPolicy.from_pretrained(FIXTURES / "robot-1")
+    assert policy.act([0.8, -0.7, 7]).tolist() == [[-1, 1]] * 4

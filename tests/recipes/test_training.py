@@ -213,6 +213,12 @@ def test_dpo_from_a_trained_adapter_starts_at_ln_2(config, random_play, tmp_path
     assert second != pytest.approx(math.log(2), abs=1e-3)
 
 
+def test_dpo_leaves_out_pairs_within_the_margin(config, random_play, tmp_path):
+    settings = dict(train__algorithm="dpo", train__data=random_play, train__min_margin=99)
+    with pytest.raises(InputError, match="margin"):
+        train(config("dispatch-mini", **settings), tmp_path / "run")
+
+
 def test_real_data_sets_run_as_they_are(config, shared_data, tmp_path):
     sums = config("qa", env__data=str(shared_data / "gsm8k"), rollout__max_new_tokens=1500)
     figures = evaluate(sums, tmp_path / "gsm8k", policy="scripted")

@@ -58,14 +58,15 @@ class Examples:
 def open_examples(config: TrainConfig, seed: int) -> Examples:
     assert config.data is not None
     if not Path(config.data).is_dir():
-        if config.min_reward is not None:
-            raise InputError("train.min_reward needs a run folder as train.data.")
+        if config.min_reward is not None or config.min_margin:
+            key = "min_margin" if config.min_margin else "min_reward"
+            raise InputError(f"train.{key} needs a run folder as train.data.")
         return _from_file(config.data, pairs=config.algorithm == "dpo")
     store = EpisodeStore.of_run(config.data)
     table = store.table(["episode_id", "reward"]).to_pydict()
     fingerprint = hashlib.sha256(repr(table).encode()).hexdigest()[:32]
     if config.algorithm == "dpo":
-        return _stored_pairs(store, fingerprint, seed)
+        return _stored_pairs(store, fingerprint, seed, config.min_margin)
     floor = -float("inf") if config.min_reward is None else config.min_reward
     rewards = table["reward"]
     rows = [i for i, reward in enumerate(rewards) if reward is not None and reward >= floor]
@@ -78,10 +79,10 @@ def open_examples(config: TrainConfig, seed: int) -> Examples:
     )
 
 
-def _stored_pairs(store: EpisodeStore, fingerprint: str, seed: int) -> Examples:
+def _stored_pairs(store: EpisodeStore, fingerprint: str, seed: int, margin: float) -> Examples:
     from rolltree.preferences import QualityPreferenceSampler
 
-    pairs = QualityPreferenceSampler(store.folder, seed=seed)
+    pairs = QualityPreferenceSampler(store.folder, seed=seed, margin=margin)
     log.info(f"Training on {len(pairs):,} pairs.")
 
     def read(indices: Sequence[int], _: Chat) -> list[list[Episode]]:

@@ -60,5 +60,7 @@ class TrainConfig(Section):
     """The first steps are a warm-up by SFT on the teacher."""
     sft_learning_rate: float | None = Field(default=None, ge=0)
     """The rate in the warm-up, if it differs."""
+    min_margin: float = Field(default=0.0, ge=0)
+    """DPO: leave out pairs of episodes whose rewards differ by less."""
     dpo_beta: float = Field(default=0.1, gt=0)
     """DPO: how closely to keep to the weights that it started with."""

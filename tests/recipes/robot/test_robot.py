@@ -22,6 +22,7 @@ from rolltree.envs.robot.environment import Robot
 from rolltree.envs.usercode import load_object
 from rolltree.episodes import EpisodeStore
 from rolltree.errors import InputError
+from rolltree.preferences.reward_model import RewardModel
 
 POINT = Path(__file__).with_name("point.py")
 SMALL = {"robot.width": 32, "robot.layers": 1, "robot.state_bins": 16, "robot.vocab_size": 16}
@@ -107,6 +108,21 @@ def test_the_baselines_and_a_video(run, tmp_path):
         np.argwhere(f[..., 0] > 100).mean(0) for f in read_video(tmp_path / "one.mp4")
     )
     assert np.linalg.norm(last - 16) < 5 < np.linalg.norm(first - 16)
+
+
+def test_a_reward_model_scores_the_frames_of_an_episode_in_training(run, tmp_path):
+    judge = POINT.parents[2] / "fixtures/reward-model-1"
+    settings = {"robot.reward_model": judge, "train.sft_steps": 0, "train.steps": 1}
+    settings |= {"env.success_bonus": 0, "env.reward_scale": 0, "eval.episodes": 0}
+    train(trained(run, **settings), tmp_path / "judged")
+    episode, *others = EpisodeStore.of_run(tmp_path / "judged")
+    robot = Robot(ON_POINT["env.task"], execute=2, max_steps=24, stop_at_success=False)
+    robot.codec = RobotCodec.load(run / "model/robot.json")
+    replies = [m["content"] for m in episode.messages if m["role"] == "assistant"]
+    frames, _ = robot.film(episode.seed, replies)
+    expected = RewardModel.from_pretrained(judge).predict("Point", frames[::2]).success
+    assert episode.reward_parts == pytest.approx({"reward_model": expected})
+    assert any(other.reward != episode.reward for other in others)
 
 
 @given(st.sampled_from(CODECS), st.integers(0, 999))
