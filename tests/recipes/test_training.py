@@ -215,7 +215,7 @@ def test_dpo_from_a_trained_adapter_starts_at_ln_2(config, random_play, tmp_path
 
 def test_dpo_leaves_out_pairs_within_the_margin(config, random_play, tmp_path):
     settings = dict(train__algorithm="dpo", train__data=random_play, train__min_margin=99)
-    with pytest.raises(InputError, match="margin"):
+    with pytest.raises(InputError, match="by 99 or more"):
         train(config("dispatch-mini", **settings), tmp_path / "run")
 
 
