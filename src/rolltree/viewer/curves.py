@@ -21,7 +21,7 @@ class Curves:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._start_over(None)
+        self._start_over()
 
     def read(self) -> dict[str, list[tuple[float, float]]]:
         """For each figure, (step, value). Past 400 points, each is the mean of some steps."""
@@ -29,16 +29,16 @@ class Curves:
             self._catch_up()
         return {name: _thinned(points) for name, points in self._points.items()}
 
-    def _start_over(self, identity: int | None) -> None:
-        self._identity, self._offset, self.steps = identity, 0, 0
+    def _start_over(self) -> None:
+        self._last_line, self._offset, self.steps = b"", 0, 0
         self._points: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
 
     def _catch_up(self) -> None:
-        status = self._path.stat()
-        # A resumed run writes the file anew.
-        if status.st_ino != self._identity or status.st_size < self._offset:
-            self._start_over(status.st_ino)
         with self._path.open("rb") as file:
+            # A resumed run cuts the file back to its checkpoint, and writes on from there.
+            file.seek(self._offset - len(self._last_line))
+            if file.read(len(self._last_line)) != self._last_line:
+                self._start_over()
             file.seek(self._offset)
             for line in file:
                 if not line.endswith(b"\n"):
@@ -48,7 +48,7 @@ class Curves:
                         self._add(json.loads(line))
                 except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
                     raise InputError(f"{self._path}, line {self.steps + 1}: is damaged.") from error
-                self._offset += len(line)
+                self._last_line, self._offset = line, self._offset + len(line)
 
     def _add(self, metrics: dict[str, Any]) -> None:
         if metrics.get("algorithm", "grpo") != "grpo":
