@@ -22,6 +22,10 @@ from rolltree.episodes import EpisodeStore
 METHODS = {"phrases": 256, "residual-fast": 256, "intent": 256, "fast": 512, "bins": 256}
 SFT = ["train.algorithm=sft", "train.sft_steps=0", "train.learning_rate=2e-3", "eval.episodes=0"]
 ROUND_STEPS, PATIENCE = 100, 3
+# Few decisions an episode, and Meta-World's own reward at every step, make credit easy to assign.
+FEW = ["robot.method=phrases", "robot.vocab_size=64", "env.execute=8", "env.max_steps=80"]
+FEW += ["env.reward_scale=0.01", "env.stop_at_success=false"]
+FEW += ["rollout.group_size=4", "rollout.groups_per_step=8"]
 
 
 def score(model, out, settings, episodes=100):
@@ -79,7 +83,7 @@ def few(out, overrides):
         if figures["success_rate"] > best:
             best, best_steps = figures["success_rate"], steps
             shutil.copytree(out / "sft/model", out / "best", dirs_exist_ok=True)
-    grpo = ["train.sft_steps=0", "train.steps=80", "train.learning_rate=3e-4"]
+    grpo = ["train.sft_steps=0", "train.steps=150", "train.learning_rate=6e-4"]
     config = rolltree.load_config("robot", [*grpo, *overrides, f"model.name={out / 'best'}"])
     summary = rolltree.train(config, out / "grpo")
     rates = [summary[name]["success_rate"] for name in ("before", "after")]
@@ -96,7 +100,7 @@ def main():
     if arguments.study == "methods":
         methods(arguments.out, arguments.overrides, arguments.method)
     else:
-        few(arguments.out, arguments.overrides)
+        few(arguments.out, [*FEW, *arguments.overrides])
 
 
 if __name__ == "__main__":
