@@ -23,7 +23,7 @@ def test_the_config_reference_is_current():
 )
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
-        text = (page.parent / name if name else page).read_text(encoding="utf-8")
+        text = (page.parent / name if name else page).read_bytes().decode(errors="replace")
         headings = re.findall(r"^#+ (.*)", text.lower().replace("`", ""), re.MULTILINE)
         assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings]
 
