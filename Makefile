@@ -16,7 +16,7 @@ demo: setup
 	$(BIN)/rolltree train dispatch-mini
 
 test: setup
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

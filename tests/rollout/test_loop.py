@@ -111,8 +111,13 @@ def test_a_late_reply_is_never_applied():
     assert len(steps) == 3
 
 
-def test_an_async_step_that_blocks_costs_only_its_own_episode():
-    blocked = []
+def test_an_async_step_that_blocks_spares_the_steps_queued_behind_it():
+    blocked, all_reset = [], asyncio.Barrier(4)
+
+    class Together(Says):
+        async def act(self, situation):
+            await all_reset.wait()
+            return await super().act(situation)
 
     class Blocking(Adding):
         async def step(self, action):
@@ -121,7 +126,7 @@ def test_an_async_step_that_blocks_costs_only_its_own_episode():
                 time.sleep(5)
             return await super().step(action)
 
-    group = play_group(stage(Blocking, tool_seconds=0.5), Says("x"), 4)
+    group = play_group(stage(Blocking, tool_seconds=0.5), Together("x"), 4)
     assert sorted(e.finish_reason for e in group) == ["terminated"] * 3 + ["tool_timeout"]
 
 
