@@ -134,9 +134,9 @@ class LocalEngine:
             turn.propose(self._drafts, min(_DRAFT_TOKENS, _BATCH_DRAFT_TOKENS // len(turns)))
         decoded = sum(1 + len(turn.draft) for turn in turns)
         with within_memory(_MEMORY_ADVICE), overriding(self._forwards()):
-            ready, states = self.runner.step(turns)
+            ready, states, index = self.runner.step(turns)
             with fast_layers(self._policy).logits(read=False, write=self.runner.for_update):
-                sample(self._policy, ready, states, self._drafts)
+                sample(self._policy, ready, states, index, self._drafts)
         kind = "prefill" if self.runner.computed_tokens - before > decoded else "decode"
         self.seconds[kind] += time.perf_counter() - started
         return ready

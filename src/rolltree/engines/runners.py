@@ -77,8 +77,10 @@ class TreeRunner:
         policy.hidden(Row.of_text([0], 0, policy.axes), plan)
         return max(kv_cache.nbytes, 1), states.nbytes
 
-    def step(self, turns: Sequence[Generation]) -> tuple[list[Generation], Tensor]:
-        """Chunked prefill and decode in one pass. Returns the turns ready to sample, and states."""
+    def step(self, turns: Sequence[Generation]) -> tuple[list[Generation], Tensor, Ints]:
+        """Chunked prefill and decode in one pass. Returns the turns ready to sample, the hidden
+        states, and the rows of those that they sample from.
+        """
         batch, admitting = _ForwardBatch(), True
         most = self._policy.batch_tokens
         long: list[tuple[Generation, int]] = []
@@ -100,8 +102,7 @@ class TreeRunner:
         for turn, chunk in long:
             self._read(turn, min(most, before + int(chunk * share)) - len(batch.index_of), batch)
         self.computed_tokens += len(batch.index_of)
-        wanted = self._policy.tensor(np.array(batch.wanted, dtype=np.int64))
-        return batch.ready, self._forward(batch)[wanted]
+        return batch.ready, self._forward(batch), np.array(batch.wanted, dtype=np.int64)
 
     def release(self, episode_id: str) -> None:
         self._prompted.discard(episode_id)
@@ -251,7 +252,7 @@ class PaddedRunner:
         self._lengths: dict[Generation, int] = {}
         """How many of each turn's tokens the batch has read."""
 
-    def step(self, turns: Sequence[Generation]) -> tuple[list[Generation], Tensor]:
+    def step(self, turns: Sequence[Generation]) -> tuple[list[Generation], Tensor, Ints]:
         alive = set(turns)
         kept = [n for n, turn in enumerate(self._lengths) if turn in alive]
         lengths = {turn: known for turn, known in self._lengths.items() if turn in alive}
@@ -264,7 +265,7 @@ class PaddedRunner:
             self._batch = PaddedBatch(self._policy, [turn.row for turn in self._lengths])
         self.computed_tokens += self._batch.computed_tokens
         ready = {n: t for n, (t, known) in enumerate(self._lengths.items()) if known == len(t.row)}
-        return list(ready.values()), self._batch.logits[list(ready)]
+        return list(ready.values()), self._batch.logits, np.array(list(ready), dtype=np.int64)
 
     def release(self, episode_id: str) -> None:
         """Nothing outlives a turn here."""

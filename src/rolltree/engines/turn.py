@@ -18,6 +18,7 @@ from rolltree.errors import RunError
 from rolltree.models.distribution import SamplingParams, logits_of
 from rolltree.models.grammar import GrammarMatcher
 from rolltree.models.policy import Policy
+from rolltree.models.tree import Ints
 
 
 class _Token(NamedTuple):
@@ -137,13 +138,13 @@ class Generation:
 
 
 def sample(
-    policy: Policy, turns: Sequence[Generation], states: Tensor, drafts: NgramDrafter
+    policy: Policy, turns: Sequence[Generation], states: Tensor, index: Ints, drafts: NgramDrafter
 ) -> None:
-    """`states` has, for each turn, that of its last token and one for each draft token."""
+    """`index` has, for each turn, the row in `states` of its last token and of each draft token."""
     pending = [(turn, ahead) for turn in turns for ahead in range(1 + len(turn.draft))]
     choices = [turn.choice for turn, _ in pending if turn.choice]
     drawn: dict[int, tuple[int, float]] = {}
-    for members, ids, logits in logits_of(policy, states, np.arange(len(pending)), choices):
+    for members, ids, logits in logits_of(policy, states, index, choices):
         every = logits.softmax(-1)
         # Inverse CDF: one random number a token, where `multinomial` draws one for every id.
         # CUDA sums in parallel, so in float32 the sum could rise at an id that is barred.
@@ -162,6 +163,6 @@ def sample(
         if not math.isfinite(sum(totals)):
             raise RunError("the model's logits are not finite. Try a lower train.learning_rate.")
         drawn |= zip(members, zip(map(int, tokens), values, strict=True), strict=True)
-    results = (drawn[index] for index in range(len(pending)))
+    results = (drawn[at] for at in range(len(pending)))
     for turn in turns:
         turn.accept(list(islice(results, 1 + len(turn.draft))), drafts)

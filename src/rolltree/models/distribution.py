@@ -77,8 +77,7 @@ def logits_of(
         if not members:
             continue
         chosen = [choices[i] for i in members]
-        own = states[policy.tensor(index[members])]
-        ids, logits = (_restricted if restricted else _free)(policy, own, chosen)
+        ids, logits = (_restricted if restricted else _free)(policy, states, index[members], chosen)
         temperatures = [choice.temperature or 1.0 for choice in chosen]
         if set(temperatures) != {1.0}:
             logits = logits.div_(policy.tensor(temperatures)[:, None])
@@ -123,9 +122,16 @@ class _Score(torch.autograd.Function):
 
 
 def _free(
-    policy: Policy, states: Tensor, choices: list[SamplingParams]
+    policy: Policy, states: Tensor, index: Ints, choices: list[SamplingParams]
 ) -> tuple[Tensor | None, Tensor]:
-    logits = policy.logits(states)
+    # Samples that have not parted yet share a state, and so the dearest product of a small model.
+    distinct, copies = np.unique(index, return_inverse=True)
+    if len(distinct) < len(index):
+        logits = policy.logits(states[policy.tensor(distinct)]).index_select(
+            0, policy.tensor(copies)
+        )
+    else:
+        logits = policy.logits(states[policy.tensor(index)])
     for barred in {choice.barred for choice in choices} - {()}:
         rows = policy.tensor([i for i, choice in enumerate(choices) if choice.barred == barred])
         logits.detach()[rows[:, None], policy.tensor(barred)] = -torch.inf
@@ -133,14 +139,15 @@ def _free(
 
 
 def _restricted(
-    policy: Policy, states: Tensor, choices: list[SamplingParams]
+    policy: Policy, states: Tensor, index: Ints, choices: list[SamplingParams]
 ) -> tuple[Tensor | None, Tensor]:
     distinct: dict[tuple[int, ...] | None, int] = {}
     rows = [distinct.setdefault(choice.allowed, len(distinct)) for choice in choices]
     sets = [np.array(allowed) for allowed in distinct]
     union = np.unique(np.concatenate(sets))
     barred = np.ones((len(sets), len(union)), dtype=bool)
-    for index, allowed in enumerate(sets):
-        barred[index, np.searchsorted(union, allowed)] = False
+    for row, allowed in zip(barred, sets, strict=True):
+        row[np.searchsorted(union, allowed)] = False
     ids = policy.tensor(union)
-    return ids, policy.logits(states, ids).masked_fill(policy.tensor(barred[rows]), -torch.inf)
+    logits = policy.logits(states[policy.tensor(index)], ids)
+    return ids, logits.masked_fill(policy.tensor(barred[rows]), -torch.inf)
