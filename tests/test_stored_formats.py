@@ -13,6 +13,7 @@ from rolltree.episodes import EpisodeStore, Origin
 from rolltree.models.config import ModelConfig
 from rolltree.models.loading import load_chat
 from rolltree.runs.advantage_store import AdvantageStore
+from rolltree.runs.resuming import as_it_began
 from rolltree.runs.status import read_status
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -105,6 +106,15 @@ def test_a_released_run_goes_on_with_the_tasks_and_tokens_of_its_release(release
     found = [[e.task["question"], e.sessions[0].token_ids[-2:]] for e in episodes]
     assert found == json.loads((FIXTURES / "run-df987ec-inputs/expected.json").read_text())
     assert summary["change"]["tasks"] == 3
+
+
+def test_a_released_run_goes_on_in_float32_unless_told_otherwise(released_run):
+    configs = [
+        load_config(released_run / "config.toml", {"model.device": "cpu"} | given)
+        for given in ({}, {"model.compute_dtype": "auto"})
+    ]
+    found = [as_it_began(config, released_run).model.compute_dtype for config in configs]
+    assert found == ["float32", "auto"]
 
 
 def test_a_released_runs_model_is_evaluated_on_none_of_its_training_tasks(released_run, tmp_path):

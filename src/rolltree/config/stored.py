@@ -7,8 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rolltree._util.outputs import is_run
-from rolltree._util.settings import Section
 from rolltree.config.paths import change_paths
 from rolltree.config.schema import Config
 from rolltree.episodes import EpisodeStore
@@ -22,22 +20,6 @@ def stored_config(run: Path) -> Config:
         return Config.model_validate(updated(settings, run))
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: {describe(error)}") from error
-
-
-def as_it_began(config: Config, run: Path) -> Config:
-    """For resuming a run of version 1. Defaults and recipes have changed since, so each key that
-    the user does not give keeps its stored value.
-    """
-    record = json.loads((run / "run.json").read_bytes()) if is_run(run) else {}
-    if record.get("split_version", record.get("format_version")) != 1:
-        return config
-    tables = {}
-    for name, stored in stored_config(run):
-        if isinstance(stored, Section):
-            table = getattr(config, name)
-            given = {k for k in table.model_fields_set if f"{name}.{k}" not in config._recipes_keys}
-            tables[name] = stored.model_copy(update={k: getattr(table, k) for k in given})
-    return config.model_copy(update=tables)
 
 
 def updated(settings: dict[str, Any], run: Path) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from statistics import fmean
 from typing import Any
 
 from rolltree.config import Config
-from rolltree.config.stored import as_it_began
 from rolltree.progress import Progress
 from rolltree.runs.opening import open_run
+from rolltree.runs.resuming import as_it_began
 
 
 def train(

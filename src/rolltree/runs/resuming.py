@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import json
 import logging
 import sys
 from collections import defaultdict
@@ -10,16 +11,45 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rolltree._util.settings import MAY_CHANGE, flatten
+from rolltree._util.outputs import is_run
+from rolltree._util.settings import MAY_CHANGE, Section, flatten
 from rolltree._util.usercode import load_object, name_of
 from rolltree.config import Config, known_keys, paths
+from rolltree.config.stored import stored_config
 from rolltree.envs.registry import is_url
 from rolltree.errors import InputError
+from rolltree.models.config import ModelConfig
 from rolltree.runs.folder import FORMAT_VERSION, RunFolder
 
 log = logging.getLogger(__name__)
 
 _CODE_SUFFIXES = (".py", ".js", ".mjs", ".ts", ".sh")
+
+
+def as_it_began(config: Config, run: Path) -> Config:
+    """For resuming a run of version 1. Defaults and recipes have changed since, so each key that
+    the user does not give keeps its stored value.
+    """
+    record = json.loads((run / "run.json").read_bytes()) if is_run(run) else {}
+    if record.get("split_version", record.get("format_version")) != 1:
+        return config
+    tables: dict[str, Any] = {}
+    for name, stored in stored_config(run):
+        if isinstance(stored, Section):
+            table = getattr(config, name)
+            given = {k for k in table.model_fields_set if f"{name}.{k}" not in config._recipes_keys}
+            tables[name] = stored.model_copy(update={k: getattr(table, k) for k in given})
+    if "compute_dtype" not in (model := tables["model"]).model_fields_set:
+        tables["model"] = model.model_copy(update={"compute_dtype": _old_precision(model)})
+    return config.model_copy(update=tables)
+
+
+def _old_precision(model: ModelConfig) -> str:
+    """A CPU computed in float32, however fast it was in bfloat16."""
+    import torch
+
+    on_cuda = model.device.startswith(("auto", "cuda")) and torch.cuda.is_available()
+    return "auto" if on_cuda or model.dtype == "bfloat16" else "float32"
 
 
 def step_to_resume_from(folder: RunFolder, config: Config) -> int:
