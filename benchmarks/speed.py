@@ -62,7 +62,7 @@ def per_token(result):
 
 def training_rows(name, model, given):
     workload, ours, theirs = WORKLOADS[name], {}, {}
-    model = apart(prepared, workload, model) if workload.agent or workload.model else model
+    model = apart(prepared, workload, model)
     for dtype in given.dtypes:
         ours[dtype] = apart(measure, in_rolltree, workload, model, given.steps, dtype, given.set)
         for size in given.micro_batches or [workload.micro_batch]:

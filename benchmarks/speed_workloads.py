@@ -44,14 +44,16 @@ def random_reward(completions, **_):
 
 def prepared(workload, model):
     """The workload's model. One that has to be made is kept under runs/."""
-    if workload.agent:
+    from transformers import AutoTokenizer
+
+    if workload.agent and "<tool_call>" not in AutoTokenizer.from_pretrained(model).chat_template:
         taught = Path("runs", f"speed-{Path(model).name}", "model")
         if not taught.exists():
             teach_tool_calls(model, taught)
         return str(taught)
     if workload.model == RECURRENT_MODEL and not Path(RECURRENT_MODEL).exists():
         make_recurrent_model(RECURRENT_MODEL)
-    return workload.model
+    return workload.model or model
 
 
 def rows(workload, model, steps, folder):
@@ -130,8 +132,8 @@ def make_recurrent_model(folder):
 
 
 def teach_tool_calls(model, out):
-    """SFT on random legal play, saved in bfloat16 as the models were published. A model without a
-    format for tools gets Qwen2.5's template, which TRL knows.
+    """SFT on random legal play, saved in bfloat16 as the models were published. The model gets
+    Qwen2.5's template, which TRL knows.
     """
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -140,8 +142,7 @@ def teach_tool_calls(model, out):
     import rolltree
 
     tokenizer = AutoTokenizer.from_pretrained(model)
-    if "<tool_call>" not in tokenizer.chat_template:
-        tokenizer.chat_template = qwen2_5_chat_template
+    tokenizer.chat_template = qwen2_5_chat_template
     with tempfile.TemporaryDirectory() as name:
         (template := (folder := Path(name)) / "template.jinja").write_text(tokenizer.chat_template)
         settings = {"model.name": model, "model.chat_template": template}
