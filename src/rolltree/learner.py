@@ -15,8 +15,8 @@ import numpy as np
 
 from rolltree._util.interrupts import BackgroundLoop
 from rolltree._util.settings import changed
+from rolltree.algorithms.adaptive_batch import adaptive_batch
 from rolltree.algorithms.batch import Algorithm, Batch, Groups, Loss, TrainingSample
-from rolltree.algorithms.exploration import with_exploration
 from rolltree.config import Config
 from rolltree.datasets import Task, load_image, load_tasks
 from rolltree.datasets.messages import read_messages, warn_once, with_images
@@ -40,7 +40,7 @@ from rolltree.rollout.tasks import TaskPlan, plan_training
 from rolltree.rollout.trained_tasks import read_trained_tasks, write_trained_tasks
 from rolltree.training.batching import last_sessions, weighted, with_format_loss
 from rolltree.training.ranks import joined
-from rolltree.training.rates import scaled_rate
+from rolltree.training.rates import model_factor, scaled_rate
 
 # Where sampling and training round differently, that gap must not be clipped as an update.
 _IMPORTANCE_CAP = 2.0
@@ -93,6 +93,7 @@ class Learner(Evaluator):
                 name = algorithm.teacher()
                 self._teacher = Teacher(name, model, self.window, ranks) if name else None
             self._trainer = Trainer(self._policy, train, self._backend.parallelism)
+            self._rate_factor = model_factor(self._policy)
             if algorithm.needs_reference():
                 self.reset()
             self._stack = stack.pop_all()
@@ -101,7 +102,7 @@ class Learner(Evaluator):
         self.eval_size = int(min(config.eval.episodes, plan.held_out_rows * config.eval.samples))
         self._step = self._samplings = 0
         self._useful_share = 1.0
-        """Of the last batch's groups, those whose rewards differed."""
+        """Of the last batch's groups, those whose rewards differed, and rehearsals."""
         self._adaptive = {0: AdaptiveState()}
         """By the step that it was reached in: the latest state, and the one before."""
         self._background: BackgroundLoop | None = None
@@ -208,18 +209,20 @@ class Learner(Evaluator):
 
     def adaptive_rollout(self, *, step: int | None = None) -> list[list[Episode]]:
         """The groups that `train` trains on with `rollout.adaptive`: those of the step's new tasks,
-        and then those of the open ones. `episode.source` tells them apart.
+        those of the open ones, and rehearsals. `episode.source` tells them apart.
         """
         config = self.config
         step = max(self._step, config.train.sft_steps) + 1 if step is None else step
-        prompts, state = self.tasks_at(step), self._adaptive_after(step - 1)
         # Steps that are played ahead cannot wait for this one's rewards.
         if config.vllm.ahead:
-            return self.rollout(prompts, step=step)
+            return self.rollout(step=step)
+        state, count = self._adaptive_after(step - 1), config.rollout.groups_per_step
         # A group's reward holds only among the episodes that it compared.
-        prompts = state.prompts(prompts, self.plan, step, revisit=not self._group_reward)
+        revisit, drawn = not self._group_reward, self.tasks_at(step, groups=range(2 * count))
+        prompts = state.prompts(drawn, self.plan, step, revisit=revisit)
         played = self.rollout(prompts, step=step)
         groups = [unfinished_last(with_replay(*pair)) for pair in zip(prompts, played, strict=True)]
+        groups += state.rehearsals(prompts, groups, step, count * revisit)
         self._adaptive = {step - 1: state, step: state.after(prompts, groups, step)}
         return groups
 
@@ -227,12 +230,12 @@ class Learner(Evaluator):
     def kept_successes(self) -> int:
         """The rare successes that the model has yet to learn."""
         tasks = self._adaptive_after(self._step).open.values()
-        return sum(bool(task.kept and task.kept.success) for task in tasks)
+        return sum(bool(task.kept.success) for task in tasks)
 
     def default_rate(self, step: int, algorithm: Algorithm | None = None) -> float:
         """The rate at an algorithm's `step`, from 1, where `train.learning_rate` is not set."""
         lora_rate = (algorithm or self.algorithm).lora_rate
-        return scaled_rate(lora_rate, self._policy, step, self._useful_share)
+        return scaled_rate(lora_rate * self._rate_factor, step, self._useful_share)
 
     def evaluate(
         self,
@@ -284,12 +287,12 @@ class Learner(Evaluator):
         if algorithm.source == "rollouts":
             scored = ([e for e in group if e.reward is not None] for group in groups)
             groups = [group for group in scored if group]
-        batch, metrics = algorithm.make_batch(groups)
-        self._useful_share = 1.0
         if adaptive := config.rollout.adaptive and algorithm.adapts():
-            useful = {sample.episode.group_id for sample in batch if np.any(sample.advantage)}
-            self._useful_share = max(len(useful), 1) / max(len(groups), 1)
-            batch = with_exploration(batch)
+            batch, metrics, useful = adaptive_batch(algorithm, groups)
+            wanted = min(len(groups), config.rollout.groups_per_step)
+            self._useful_share = min(max(useful, 1) / max(wanted, 1), 1)
+        else:
+            (batch, metrics), self._useful_share = algorithm.make_batch(groups), 1.0
         if train.last_session_only:
             batch = last_sessions(batch)
         if algorithm.teacher():

@@ -17,14 +17,16 @@ import tiny
 import torch
 from commands import lines, untimed
 from openai import OpenAI
+from safetensors.torch import load_file, save_file
 
 from rolltree import InputError, Learner, load_config, train
-from rolltree.algorithms import TrainingSample, ppo_loss
+from rolltree.algorithms import GRPO, TrainingSample, ppo_loss
+from rolltree.algorithms.adaptive_batch import adaptive_batch
 from rolltree.algorithms.exploration import exploration_advantages
 from rolltree.envs import Observation
 from rolltree.episodes import EpisodeStore
 from rolltree.episodes.record import TurnRecord
-from rolltree.rollout.adaptive import MOST_KEPT, AdaptiveState, with_replay
+from rolltree.rollout.adaptive import MOST_KEPT, MOST_SOLVED, AdaptiveState, with_replay
 from rolltree.rollout.adaptive_store import read_state, write_state
 from rolltree.rollout.schedule import PromptGroup
 from rolltree.rollout.tasks import Part, TaskPlan
@@ -35,14 +37,15 @@ _ticks, _tokens = count(), count(10)
 _client = cache(lambda url: OpenAI(base_url=url, api_key="unset"))
 
 
-def tried(reward, *chances, token=None):
-    """An episode with a turn of one token for each chance."""
+def tried(reward, *chances, token=None, length=1):
+    """An episode with a turn for each chance."""
     spans, turns = [], []
     for chance in chances or [0.01]:
         turns.append(TurnRecord(0, len(spans) + 1, len(spans) + 2, 0, ""))
-        said = tiny.sampled(token or next(_tokens), logprob=math.log(chance))
+        said = tiny.sampled(*[token or next(_tokens)] * length, logprob=math.log(chance) / length)
         spans += [tiny.prompt(1), said]
-    return tiny.episode(reward, spans, success=reward == 1, turns=tuple(turns))
+    episode = tiny.episode(reward, spans, success=reward == 1, turns=tuple(turns))
+    return replace(episode, episode_id=f"tried-{next(_tokens)}")
 
 
 class Steps:
@@ -54,14 +57,16 @@ class Steps:
     def take(self, play, tasks=None):
         self.step += 1
         tasks, rows = tasks or (2 * self.step, 2 * self.step + 1), self.plan.parts[""].train
-        new = [PromptGroup(f"{self.step}-{n}", n, 8, rows, n) for n in tasks]
-        prompts = self.state.prompts(new, self.plan, self.step)
+        numbers = [*tasks, *(500 + n for n in tasks)]
+        drawn = [PromptGroup(f"{self.step}-{n}", n, 8, rows, n) for n in numbers]
+        prompts = self.state.prompts(drawn, self.plan, self.step)
         played = [
             [replace(play(p, m), shared_turns=p.shared_turns) for m in range(p.size)]
             for p in prompts
         ]
         groups = list(map(with_replay, prompts, played))
-        self.state = self.state.after(prompts, groups, self.step)
+        self.rehearsed = self.state.rehearsals(prompts, groups, self.step, len(tasks))
+        self.state = self.state.after(prompts, groups + self.rehearsed, self.step)
         return prompts
 
 
@@ -85,6 +90,7 @@ def test_a_success_that_the_same_turns_do_not_repeat_was_luck():
     steps.take(wins_once)
     assert steps.take(wins_once)[-1].kept
     assert not steps.state.open
+    assert not steps.state.solved
 
 
 def test_flat_tasks_of_a_file_get_fewer_episodes_and_open_ones_all():
@@ -99,15 +105,44 @@ def test_flat_tasks_of_a_file_get_fewer_episodes_and_open_ones_all():
     assert [p.size for p in steps.take(play, (0, 1, 2))] == [8, 8, 8]
 
 
-@pytest.mark.parametrize(
-    ("chance", "token", "groups"), [(0.01, None, [2, 3, 3]), (0.9, 5, [2] * 3)]
-)
-def test_a_failed_task_gets_more_tries_only_if_they_would_be_new(chance, token, groups):
+@pytest.mark.parametrize(("length", "sizes"), [(20, [4, 4, 4, 4]), (2, [8, 8])])
+def test_while_long_episodes_fail_a_step_plays_more_tasks_in_smaller_groups(length, sizes):
     steps = Steps()
-    played = [steps.take(lambda *_: tried(0.0, chance, token=token)) for _ in range(3)]
-    assert list(map(len, played)) == groups
-    seeds = [p.seed for prompts in played for p in prompts if p.again]
-    assert len(seeds) == len(set(seeds))
+    assert [p.size for p in steps.take(lambda *_: tried(0.0, length=length))] == [8, 8]
+    assert [p.size for p in steps.take(lambda _, member: tried(member % 2, length=length))] == sizes
+    assert [p.size for p in steps.take(lambda *_: tried(0.0))] == [8, 8]
+
+
+def test_successes_take_the_place_of_groups_that_fail_the_newest_first_and_then_in_turn():
+    steps, won = Steps(), {}
+
+    def half_win(prompt, member):
+        return won.setdefault(prompt.index, tried(1.0)) if member % 2 else tried(0.0)
+
+    def rehearsed(play):
+        steps.take(play)
+        tasks = {episode.episode_id: task for task, episode in won.items()}
+        return [tasks[replay.parent] for (replay,) in steps.rehearsed]
+
+    assert rehearsed(half_win) == rehearsed(half_win) == rehearsed(lambda *_: tried(1.0)) == []
+    assert [rehearsed(lambda *_: tried(0.0)) for _ in range(3)] == [[4, 5], [2, 3], [4, 5]]
+    assert rehearsed(lambda p, member: half_win(p, member) if p.index % 2 else tried(0.0)) == [2]
+
+
+def test_a_failure_is_not_blamed_for_turns_after_all_better_episodes_ended():
+    plans = [(1.0, 1), (0.5, 2), (0.0, 1), (0.0, 3)]
+    group = [tried(reward, *[0.01] * turns) for reward, turns in plans]
+    batch, _, _ = adaptive_batch(GRPO(scale_rewards=False), [group])
+    found = [np.broadcast_to(s.advantage, len(s.episode.turns)).tolist() for s in batch]
+    assert found == [[0.625], [0.125, 0.125], [-0.375], [-0.375, -0.375, 0]]
+
+
+def test_a_rehearsal_is_trained_as_a_success_and_is_no_flat_group():
+    failed = [[replace(tried(0.0), group_id=str(n)) for _ in range(2)] for n in range(4)]
+    replay = replace(tried(1.0), source="replay")
+    batch, metrics, useful = adaptive_batch(GRPO(), [*failed, [replay]])
+    assert [(s.episode, s.advantage) for s in batch if s.weight != 0] == [(replay, 1)]
+    assert (metrics, useful) == ({"groups": 4, "groups_without_variance": 4}, 1)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -119,7 +154,8 @@ def test_a_step_plays_at_most_half_as_much_again_and_its_state_is_stored_whole(
 
     def play(prompt, member):
         turns = max(prompt.shared_turns + 1, random.integers(1, 4))
-        return tried(random.choice([0, 0.5, 1], p=[0.7, 0.2, 0.1]), *random.random(turns))
+        reward = random.choice([0, 0.5, 1], p=[0.7, 0.2, 0.1]) * (prompt.index % 2)
+        return tried(float(reward), *random.random(turns), length=20)
 
     for _ in range(20):
         prompts = steps.take(play, random.choice(6, 2, replace=False).tolist())
@@ -128,17 +164,18 @@ def test_a_step_plays_at_most_half_as_much_again_and_its_state_is_stored_whole(
     write_state(steps.state, folder := tmp_path)
     assert read_state(folder) == steps.state
     assert list(read_state(folder).open) == list(steps.state.open)
+    assert list(read_state(folder).solved) == list(steps.state.solved) != []
 
 
 def test_the_kept_episodes_are_bounded():
     steps = Steps()
     steps.take(lambda prompt, member: tried(float(not member)), range(MOST_KEPT + 1))
-    assert len(steps.state.open) == MOST_KEPT
+    assert (len(steps.state.open), len(steps.state.solved)) == (MOST_KEPT, MOST_SOLVED)
 
 
 def test_the_first_format_of_the_state_opens(tmp_path):
     state = read_state(FIXTURE)
-    assert [task.kept.success for task in state.open.values() if task.kept][:1] == [True]
+    assert [task.kept.success for task in state.open.values()][:1] == [True]
     assert state.estimates
     shutil.copy(FIXTURE / "adaptive.json", tmp_path)
     with pytest.raises(InputError, match=r"adaptive\.json.*kept/ has 0 episodes"):
@@ -321,12 +358,25 @@ def test_the_default_rate_falls_with_the_step_and_with_the_share_of_useful_group
         rewards = [(1.0, 0.0) if n < useful else (0.0, 0.0) for n in range(4)]
         return [[replace(tried(x), group_id=str(n)) for x in own] for n, own in enumerate(rewards)]
 
-    with Learner(lock(model_folder, **{"train.learning_rate": None})) as learner:
+    settings = {"train.learning_rate": None, "rollout.groups_per_step": 4}
+    with Learner(lock(model_folder, **settings)) as learner:
         rates = []
         for useful in (4, 1, 0):
             learner.make_batch(groups(useful))
             rates += [learner.default_rate(20), learner.default_rate(80)]
     assert rates == pytest.approx([5e-4, 2.5e-4, 2.5e-4, 1.25e-4, 2.5e-4, 1.25e-4])
+
+
+@pytest.mark.parametrize(("rank", "rate"), [(8, 5e-5), (0, 5e-6)])
+def test_the_default_rate_follows_the_size_of_the_weights(model_folder, tmp_path, rank, rate):
+    weights = load_file(
+        path := shutil.copytree(model_folder(), tmp_path / "m") / "model.safetensors"
+    )
+    small = {n: w.sign() * 0.018 if "_proj" in n else w for n, w in weights.items()}
+    save_file(small, path, {"format": "pt"})
+    settings = {"model.name": path.parent, "model.lora_rank": rank, "train.learning_rate": None}
+    with Learner(lock(model_folder, **settings)) as learner:
+        assert learner.default_rate(1) == pytest.approx(rate)
 
 
 def test_a_game_whose_roles_share_one_prize_is_not_flat():

@@ -65,7 +65,7 @@ class Algorithm(Section):
     """Its groups are the model's own episodes on one task; or single episodes, from `train.data`
     or the teacher; or a chosen and a rejected episode from `train.data`."""
     lora_rate: ClassVar[float] = 1e-4
-    """The default `train.learning_rate` for LoRA on a small model."""
+    """The default `train.learning_rate` for LoRA on a model with weights as large as SmolLM2's."""
 
     @property
     def name(self) -> str:

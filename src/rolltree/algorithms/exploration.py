@@ -10,7 +10,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 
 import numpy as np
 
@@ -30,16 +29,14 @@ def probability(turn: Sequence[Span]) -> float:
     return math.exp(sum(sum(span.logprobs or ()) for span in turn))
 
 
-def with_exploration(batch: Batch) -> Batch:
+def with_exploration(group: Batch) -> Batch:
     explored = []
-    for _, own in groupby(batch, lambda sample: sample.episode.group_id):
-        samples = list(own)
-        found = exploration_advantages([sample.episode for sample in samples])
-        for sample, values in zip(samples, found, strict=True):
-            if np.any(values):
-                weight = sample.weight if np.any(sample.weight) else None
-                sample = replace(sample, advantage=np.add(values, sample.advantage), weight=weight)
-            explored.append(sample)
+    found = exploration_advantages([sample.episode for sample in group])
+    for sample, values in zip(group, found, strict=True):
+        if np.any(values):
+            weight = sample.weight if np.any(sample.weight) else None
+            sample = replace(sample, advantage=np.add(values, sample.advantage), weight=weight)
+        explored.append(sample)
     return explored
 
 

@@ -35,7 +35,7 @@ class _LoopKeys(Section):
     """Steps in all, with those of the warm-up."""
     learning_rate: Annotated[float | None, MAY_CHANGE] = Field(default=None, ge=0)
     """AdamW's rate. By default it [follows from](algorithms.md#learning-rates) the algorithm, the
-    model's width and the step."""
+    model's weights and the step."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls to 0, by the end of any warm-up by SFT and again by the end of the run."""
     lr_warmup_steps: int = Field(default=0, ge=0)

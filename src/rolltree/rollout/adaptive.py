@@ -4,28 +4,33 @@ A step plays its new tasks in the run's order. Beside them it returns to open on
 
 - A rare success is kept. It joins later groups of its task, until the model succeeds by itself.
 - Some of those groups branch from one of its turns. So do groups from a best episode that failed.
-- While useful groups are scarce, a task whose tries all failed, each in a new way, gets more.
+- While many groups fail whole, a step looks at more tasks, and rehearses earlier successes.
 """
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from statistics import fmean
 
 import numpy as np
 
 from rolltree.algorithms.advantages import group_advantages
+from rolltree.algorithms.batch import Groups
 from rolltree.algorithms.exploration import probability
 from rolltree.episodes.record import Episode, identity
 from rolltree.rollout.schedule import PromptGroup, derive_seed
-from rolltree.rollout.scores import rewards_of
+from rolltree.rollout.scores import rewards_of, scored
 from rolltree.rollout.tasks import TaskPlan
 
 log = logging.getLogger(__name__)
 
-MOST_KEPT = 512
+MOST_KEPT, MOST_SOLVED = 512, 128
 _RARE, _LEARNED = 0.25, 0.5
 """Shares of a group's own tries that succeed."""
+_MANY_FAIL = 1 / 3
+# Shorter episodes share nearly all their tokens, so a smaller group would cost no less.
+_SHORT_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -37,15 +42,15 @@ class OpenTask:
     index: int
     due: int
     """The step."""
-    kept: Episode | None = None
-    """Its best episode, if any was better than the others."""
+    kept: Episode
+    """Its best episode."""
     visits: int = 0
     cuts: int = 0
     """A branch may start at any turn before this one but the first."""
 
     @property
-    def priority(self) -> tuple[bool, bool, int]:
-        return not (self.kept and self.kept.success), not self.kept, self.due
+    def priority(self) -> tuple[bool, int]:
+        return not self.kept.success, self.due
 
 
 @dataclass(frozen=True)
@@ -67,23 +72,29 @@ class AdaptiveState:
     """A moving mean over new tasks: the share of their groups in which all succeeded."""
     unrepeatable: tuple[str, ...] = ()
     """The parts of the mixture in which a replay has differed."""
+    failed_share: float = 0.0
+    """The same mean of the groups whose long episodes all failed with one reward."""
+    solved: Mapping[str, Episode] = field(default_factory=dict)
+    """Successes on tasks that the model also failed, in the order in which to rehearse them."""
 
     def prompts(
-        self, new: Sequence[PromptGroup], plan: TaskPlan, step: int, *, revisit: bool = True
+        self, drawn: Sequence[PromptGroup], plan: TaskPlan, step: int, *, revisit: bool = True
     ) -> list[PromptGroup]:
-        """The groups to play: the step's `new` ones at their sizes, and then the open tasks."""
+        """The groups to play: new tasks at their sizes, and then the open ones. `drawn` has the
+        step's tasks, and as many spare ones.
+        """
+        count, full, half = len(drawn) // 2, drawn[0].size, max(drawn[0].size // 2, 2)
+        is_wide = self.failed_share > _MANY_FAIL and half < full
+        new = [replace(group, size=half) for group in drawn] if is_wide else drawn[:count]
         prompts = [replace(group, size=self._size(group)) for group in new]
         due = [task for task in self.open.values() if task.due <= step and revisit]
-        half, room = max(new[0].size // 2, 2), len(new)
-        for task in sorted(due, key=lambda task: task.priority):
-            if (room := room - (1 if task.kept else 2)) < 0:
-                break
+        for task in sorted(due, key=lambda task: task.priority)[:count]:
             prompts.append(
                 replace(
-                    new[0],
+                    drawn[0],
                     group_id=f"{step}-{len(prompts)}-again",
                     seed=task.seed,
-                    size=half if task.kept else new[0].size,
+                    size=half,
                     tasks=plan.parts[task.environment].train,
                     index=task.index,
                     environment=task.environment,
@@ -94,20 +105,33 @@ class AdaptiveState:
             )
         return prompts
 
-    def after(
-        self, prompts: Sequence[PromptGroup], played: Sequence[Sequence[Episode]], step: int
-    ) -> "AdaptiveState":
+    def rehearsals(
+        self, prompts: Sequence[PromptGroup], played: Groups, step: int, wanted: int
+    ) -> list[list[Episode]]:
+        """Replays to take the place of groups that failed whole, up to `wanted` useful groups.
+
+        A step on one or two tasks teaches their answers to all others. Beside earlier successes,
+        it teaches what sets them apart.
+        """
+        groups = scored(played)
+        room = min(wanted - sum(not _is_flat(group) for group in groups), sum(map(_failed, groups)))
+        busy = set(map(_key, prompts))
+        chosen = [kept for key, kept in self.solved.items() if key not in busy][: max(room, 0)]
+        numbered = enumerate(chosen, len(prompts))
+        return [[_replay(kept, f"{step}-{number}-again", 0, 0)] for number, kept in numbered]
+
+    def after(self, prompts: Sequence[PromptGroup], played: Groups, step: int) -> "AdaptiveState":
+        """`played` has a group for each prompt, and then the rehearsals."""
         groups = [
             (prompt, tries)
-            for prompt, group in zip(prompts, played, strict=True)
+            for prompt, group in zip(prompts, played, strict=False)
             if (tries := [e for e in group if e.reward is not None and e.source != "replay"])
         ]
         if not groups:
             return self
         new = [tries for prompt, tries in groups if not prompt.again]
-        scarce = 2 * sum(not _is_flat(tries) for tries in new) < len(new)
-        open_tasks = {key: task for key, task in self.open.items() if task.kept}
-        estimates, unrepeatable = dict(self.estimates), set(self.unrepeatable)
+        open_tasks, estimates = dict(self.open), dict(self.estimates)
+        unrepeatable = set(self.unrepeatable)
         for prompt, tries in groups:
             key = _key(prompt)
             if prompt.tasks is not None and not prompt.shared_turns:
@@ -115,7 +139,7 @@ class AdaptiveState:
             if any(episode.shared_turns < prompt.shared_turns for episode in _finished(tries)):
                 unrepeatable.add(prompt.environment)
             before = open_tasks.pop(key, None)
-            if task := _still_open(prompt, tries, before, step, scarce):
+            if task := _still_open(prompt, tries, before, step):
                 open_tasks[key] = task
         if unrepeatable and not self.unrepeatable:
             log.info(
@@ -126,15 +150,35 @@ class AdaptiveState:
         useful = [
             (key, task)
             for key, task in open_tasks.items()
-            if not (task.kept and task.environment in unrepeatable) or task.kept.success
+            if task.kept.success or task.environment not in unrepeatable
         ]
-        solved = fmean(all(e.success for e in tries) for tries in new) if new else self.solved_share
+        solved, failed = self.solved_share, self.failed_share
+        if new:
+            solved = 0.7 * solved + 0.3 * fmean(all(e.success for e in tries) for tries in new)
+            failed = 0.5 * failed + 0.5 * fmean(_failed(tries) and _long(tries) for tries in new)
+        rehearsed = {group[0].parent for group in played[len(prompts) :]}
         return AdaptiveState(
-            dict(sorted(useful, key=lambda item: item[1].priority)[:MOST_KEPT]),
-            estimates,
-            0.7 * self.solved_share + 0.3 * solved,
-            tuple(sorted(unrepeatable)),
+            open=dict(sorted(useful, key=lambda item: item[1].priority)[:MOST_KEPT]),
+            estimates=estimates,
+            solved_share=solved,
+            unrepeatable=tuple(sorted(unrepeatable)),
+            failed_share=failed,
+            solved=self._solved_after(groups, rehearsed),
         )
+
+    def _solved_after(
+        self, groups: Sequence[tuple[PromptGroup, Sequence[Episode]]], rehearsed: set[str]
+    ) -> dict[str, Episode]:
+        """New successes come first, and those just rehearsed last."""
+        found: dict[str, Episode] = {}
+        earlier = dict(sorted(self.solved.items(), key=lambda x: x[1].episode_id in rehearsed))
+        for prompt, tries in groups:
+            key, best = _key(prompt), _best(tries)
+            if key in earlier and _was_luck(earlier[key], tries):
+                del earlier[key]
+            elif best.success and not (_is_flat(tries) or best.roles):
+                found[key] = _best([best, earlier.pop(key, best)])
+        return dict(islice((found | earlier).items(), MOST_SOLVED))
 
     def _size(self, group: PromptGroup) -> int:
         """After n equal rewards, m more episodes show another with a chance of m / (n + m)."""
@@ -148,7 +192,7 @@ class AdaptiveState:
         to a success starts at the beginning, which shows whether the model has learned it.
         """
         kept = task.kept
-        if not kept or task.cuts < 2 or task.environment in self.unrepeatable:
+        if task.cuts < 2 or task.environment in self.unrepeatable:
             return 0
         if kept.success and task.visits % 2 == 0:
             return 0
@@ -162,44 +206,63 @@ def with_replay(prompt: PromptGroup, tries: Sequence[Episode]) -> list[Episode]:
     """A group with a copy of the episode that was kept for its task."""
     if not (prompt.kept and rewards_of(tries)):
         return list(tries)
-    copy = replace(
-        prompt.kept,
-        episode_id=f"{prompt.group_id}-{len(tries)}",
-        group_id=prompt.group_id,
+    shared_turns = min(episode.shared_turns for episode in tries if episode.reward is not None)
+    return [*tries, _replay(prompt.kept, prompt.group_id, len(tries), shared_turns)]
+
+
+def _replay(kept: Episode, group_id: str, member: int, shared_turns: int) -> Episode:
+    return replace(
+        kept,
+        episode_id=f"{group_id}-{member}",
+        group_id=group_id,
         source="replay",
-        parent=prompt.kept.episode_id,
-        shared_turns=min(episode.shared_turns for episode in tries if episode.reward is not None),
+        parent=kept.episode_id,
+        shared_turns=shared_turns,
     )
-    return [*tries, copy]
 
 
 def _still_open(
-    prompt: PromptGroup, tries: Sequence[Episode], task: OpenTask | None, step: int, scarce: bool
+    prompt: PromptGroup, tries: Sequence[Episode], task: OpenTask | None, step: int
 ) -> OpenTask | None:
-    best = max(tries, key=lambda e: (bool(e.success), e.reward, -e.trained_tokens))
-    share = fmean(bool(episode.success) for episode in tries)
-    found = OpenTask(prompt.environment, prompt.seed, prompt.index, step + 1)
-    improved = replace(found, kept=best, cuts=len(best.turns))
+    best, share = _best(tries), fmean(bool(episode.success) for episode in tries)
+    improved = OpenTask(
+        prompt.environment, prompt.seed, prompt.index, step + 1, best, cuts=len(best.turns)
+    )
     can_branch = len(best.turns) > 1 and "unfinished" not in best.counts
-    if not (task and (kept := task.kept)):
-        if best.success:
-            return improved if share <= _RARE else None
-        if not _is_flat(tries):
-            return improved if can_branch else None
-        return found if scarce and not prompt.again and _varied(tries) else None
+    if task is None:
+        is_open = share <= _RARE if best.success else can_branch and not _is_flat(tries)
+        return improved if is_open else None
+    kept = task.kept
     if share >= _LEARNED and not prompt.shared_turns:
         return None
     if not kept.success:
         is_better = best.success or (can_branch and _gain(best, kept) > 0)
         return improved if is_better else None
-    if any(_said(e) == _said(kept) and not e.success and prompt.again for e in tries):
-        return None  # It was luck.
+    if _was_luck(kept, tries):
+        return None
     if prompt.shared_turns and (share >= _LEARNED or _is_flat([*tries, kept])):
         task = replace(task, cuts=prompt.shared_turns)
     if best.success and (_gain(best, kept) > 0 or not (_gain(best, kept) or prompt.shared_turns)):
         task = replace(improved, visits=task.visits)
     # Ever longer waits bound the cost of a success that the model cannot learn.
     return replace(task, visits=task.visits + 1, due=step + 2 ** (task.visits // 3))
+
+
+def _best(group: Sequence[Episode]) -> Episode:
+    return max(group, key=lambda e: (bool(e.success), e.reward, -e.trained_tokens))
+
+
+def _was_luck(success: Episode, tries: Sequence[Episode]) -> bool:
+    same = (e for e in tries if e.seed == success.seed and _said(e) == _said(success))
+    return any(not episode.success for episode in same)
+
+
+def _failed(group: Sequence[Episode]) -> bool:
+    return _is_flat(group) and not any(episode.success for episode in group)
+
+
+def _long(group: Sequence[Episode]) -> bool:
+    return fmean(episode.trained_tokens for episode in group) > _SHORT_TOKENS
 
 
 def _key(group: PromptGroup) -> str:
@@ -231,11 +294,3 @@ def _finished(group: Iterable[Episode]) -> list[Episode]:
 
 def _said(episode: Episode) -> list[int]:
     return [identity(turn) for _, turn in episode.turn_spans()]
-
-
-def _varied(group: Sequence[Episode]) -> bool:
-    """Whether another try would more likely than not be new."""
-    chances = {
-        tuple(_said(e)): probability([s for _, turn in e.turn_spans() for s in turn]) for e in group
-    }
-    return sum(chances.values()) < 0.5

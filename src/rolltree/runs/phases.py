@@ -66,8 +66,9 @@ class Rollouts:
             played = learner.adaptive_rollout(step=step)
         else:
             played = learner.rollout(tasks, step=step, policy=self.policy)
-        played, again = played[: len(tasks)], played[len(tasks) :]
-        kept = played
+        again = [group for group in played if group[0].source != "fresh"]
+        kept = played = played[: len(played) - len(again)]
+        own = len(played)
         if replaces := by_model and config.rollout.max_extra_groups:
             played, kept = self._with_extra_groups(played, step)
         episodes = [episode for group in played for episode in group]
@@ -78,7 +79,7 @@ class Rollouts:
         if by_model:
             metrics["cut_share"] = fmean(episode.finish_reason in LIMITS for episode in episodes)
         if replaces:
-            metrics["extra_groups"] = len(played) - len(tasks)
+            metrics["extra_groups"] = len(played) - own
         if unseeded := sum(map(ignores_seed, scored(played))):
             metrics["unseeded_groups"] = unseeded
         if by_model and config.vllm.ahead:
