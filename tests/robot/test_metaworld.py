@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from rolltree.datasets.splits import seeded
 from rolltree.envs import FIRST_HELD_OUT_SEED
 from rolltree.errors import InputError
 from rolltree.robot.simulators import make_metaworld, metaworld_expert
@@ -24,6 +25,26 @@ def test_the_seed_of_reset_alone_places_the_goal_and_the_expert_gets_there():
     again, _ = used.reset(seed=FIRST_HELD_OUT_SEED)
     assert again.tolist() == fresh.reset(seed=FIRST_HELD_OUT_SEED)[0].tolist()
     assert np.abs(again[-3:] - observation[-3:]).max() > 0.001
+
+
+@pytest.mark.parametrize("task", ["push-v3", "window-close-v3"])
+def test_episodes_that_take_turns_in_one_simulator_are_those_of_plain_meta_world(task):
+    import metaworld
+
+    plain, expert, expected = metaworld.ALL_V3_ENVIRONMENTS[task](), metaworld_expert(task), []
+    plain._set_task_called, plain._partially_observable = True, False
+    plain._freeze_rand_vec, plain.seeded_rand_vec = False, True
+    del plain.sawyer_observation_space
+    for seed in (3, 4, 3):
+        plain.np_random = seeded(seed)
+        expected.append(steps := [plain.reset()])
+        steps += (plain.step(expert(steps[-1][0])) for _ in range(80))
+    envs = [make_metaworld(task, 0) for _ in expected]
+    found = [[env.reset(seed=seed)] for env, seed in zip(envs, (3, 4, 3), strict=True)]
+    for _ in range(80):
+        for env, steps in zip(envs, found, strict=True):
+            steps.append(env.step(expert(steps[-1][0])))
+    np.testing.assert_equal(found, expected)
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="libosmesa6 is not installed")

@@ -74,12 +74,12 @@ def make_metaworld(task: str, seed: int, *, image_size: int | None = None) -> An
     The goal and the objects' places depend only on the seed of `reset`; `seed` stands in until
     one is given. With `image_size`, `render()` gives a square RGB frame, from any thread.
     """
-    world = _known(task, _metaworld().ALL_V3_ENVIRONMENTS)
+    kind = _known(task, _metaworld().ALL_V3_ENVIRONMENTS)
     if image_size is not None and not 16 <= image_size <= MAX_IMAGE_SIZE:
         raise InputError(f"A frame's side is 16 to {MAX_IMAGE_SIZE:,} pixels, not {image_size}.")
     from rolltree.robot.sawyer import Sawyer
 
-    return Sawyer(world(), seed, image_size)
+    return Sawyer(kind, seed, image_size)
 
 
 def metaworld_expert(task: str) -> Callable[[NDArray[Any]], NDArray[np.float32]]:
