@@ -1,4 +1,4 @@
-"""The action tokenizers beside FAST: tokens at equal error, speed, and memory.
+"""The action tokenizers beside FAST: tokens and error, speed, and memory.
 
 python benchmarks/actions.py tokens DATA    DATA holds the robots' folders named below
 python benchmarks/actions.py speed DATA
@@ -95,37 +95,22 @@ def mean_length(rows):
     return np.mean([len(ids) for ids in rows])
 
 
+def compared(train, test, fast):
+    """For FAST and for the default tokenizer: tokens a chunk, RMSE and peak error on `test`."""
+    ours = ActionTokenizer.fit(train, normalize=False)
+    rows, rounded = ours.encode(test), idct(fast.rounded(test) / 10, axis=1, norm="ortho")
+    sides = (fast.encode(test), rounded - test), (rows, ours.decode(rows) - test)
+    return [(mean_length(ids), rms(errors), np.abs(errors).max()) for ids, errors in sides]
+
+
 def tokens(data, robots):
-    print("robot | FAST tokens, RMSE, peak | Residual FAST | ours | fewer | peak | entries")
-    savings = []
+    print("robot | FAST: tokens, RMSE, peak | the default: the same | fewer | Residual FAST")
     for robot in robots:
         train, test, fast = prepare(data, robot)
-        theirs = mean_length(fast.encode(test))
-        rounding = idct(fast.rounded(test) / 10, axis=1, norm="ortho") - test
-        goal, peak = 1.05 * rms(rounding), np.abs(rounding).max()
-        # The targets come from the fitting chunks. Held-out error only places the reading.
-        centre = 1.05 * rms(fast.rounded(train) / 10 - dct(train, axis=1, norm="ortho"))
-        curve = []
-        for factor in (0.85, 1.0, 1.2):
-            ours = ActionTokenizer.fit(train, target_rmse=centre * factor, normalize=False)
-            rows = ours.encode(test)
-            errors = ours.decode(rows) - test
-            point = rms(errors), mean_length(rows), np.abs(errors).max(), ours.dictionary_entries
-            curve.append(point)
-            print(f"{robot}: target {ours.target_rmse:.4f}", np.round(point, 4), file=sys.stderr)
-        errors, counts, peaks, entries = np.array(sorted(curve)).T
-        assert errors[0] <= goal <= errors[-1], "the curve does not reach FAST's error"
-        above = np.searchsorted(errors, goal)
-        count = np.interp(np.log(goal), np.log(errors), counts)
-        savings.append(1 - count / theirs)
+        theirs, ours = compared(train, test, fast)
+        cells = ("{:.1f}, {:.4f}, {:.3f}".format(*side) for side in (theirs, ours))
         residual = mean_length(ResidualFASTActionProcessor.fit(train)(test))
-        print(
-            f"{robot} | {theirs:.1f}, {rms(rounding):.4f}, {peak:.3f} | {residual:.1f} | "
-            f"{count:.1f} | {savings[-1]:.1%} | {peaks[above - 1 : above + 1].max() / peak:.2f}x | "
-            f"{entries[above - 1 : above + 1].max():,.0f}",
-            flush=True,
-        )
-    print(f"on average {np.mean(savings):.1%} fewer")
+        print(robot, *cells, f"{1 - ours[0] / theirs[0]:.1%}", f"{residual:.1f}", sep=" | ")
 
 
 def seconds(function, argument, repeats=5):
@@ -142,11 +127,10 @@ def speed(data, robots):
     for robot in robots:
         train, test, fast = prepare(data, robot)
         batch = test[np.linspace(0, len(test) - 1, 256).astype(int)]
-        target = 1.05 * rms(fast.rounded(train) / 10 - dct(train, axis=1, norm="ortho"))
         for name, tokenizer in {
             "FAST": fast,
             "Residual FAST": ResidualFASTActionProcessor.fit(train),
-            "ActionTokenizer": ActionTokenizer.fit(train, target_rmse=target, normalize=False),
+            "ActionTokenizer": ActionTokenizer.fit(train, normalize=False),
         }.items():
             rows = tokenizer.encode(batch)
             together = np.array([seconds(tokenizer.encode, batch), seconds(tokenizer.decode, rows)])

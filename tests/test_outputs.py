@@ -125,7 +125,7 @@ def test_a_tokenizer_replaces_only_one_that_no_model_needs(capsys):
         ActionTokenizer.from_pretrained("tokenizer").save_pretrained("tokenizer")
 
     Path("report.json").write_text('{"mine": 1}')
-    report = "actions report moves.npy --tokenizer tokenizer --no-curve --no-learn --out"
+    report = "actions report moves.npy --tokenizer tokenizer --no-curve --out"
     assert "report.json: already exists" in refused(capsys, f"{report} .")
     for _ in range(2):
         assert commands.run(capsys, *report.split(), "report").code == 0

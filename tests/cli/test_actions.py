@@ -45,7 +45,7 @@ def test_report_leaves_out_the_fitted_episodes_in_any_order_and_keeps_names_as_t
     text = run("report", data, "--tokenizer", tmp_path / "t", "--out", tmp_path / "r")
     report = json.loads((tmp_path / "r" / "report.json").read_text())
     assert report["joints"] == fitted["joints"]
-    assert f"error is {report['learning_error']:.2f}" in text
+    assert f"{report['tokens_per_chunk']:.1f} a chunk" in text
     counts = [p["tokens_per_chunk"] for p in report["curve"] if p["method"] == "phrases"]
     assert counts[0] > counts[1] > counts[2]
     assert JOINTS[0] in text

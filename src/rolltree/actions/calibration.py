@@ -1,15 +1,32 @@
 """Quantiser steps and the peak error that go with a target error."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from rolltree.actions.basis import Basis, dct_matrix
 from rolltree.actions.chunks import Floats
 
+_FAST_STEP = 0.1
+# FAST's error is the same on new episodes, and that of a fitted tokenizer a little higher.
+_HELD_OUT_MARGIN = 0.9
+# Chunks that happen to lie on FAST's grid must not ask for an error of 0.
+_LEAST_RMSE = 0.002
+
 
 def rms(errors: Floats) -> float:
     return float(np.sqrt(np.mean(np.square(errors))))
+
+
+def _rounding_errors(spectra: Floats, step: float) -> Floats:
+    return np.rint(spectra / step) * step - spectra
+
+
+def default_rmse(chunks: Floats) -> float:
+    """Just under the error of FAST at its published scale, which policies are known to bear."""
+    errors = _rounding_errors(dct_matrix(chunks.shape[1]) @ chunks, _FAST_STEP)
+    return max(_HELD_OUT_MARGIN * rms(errors), _LEAST_RMSE)
 
 
 def _largest_step(fits: Callable[[float], bool], low: float, high: float) -> float:
@@ -24,9 +41,7 @@ def plain_rounding(chunks: Floats, target_rmse: float) -> tuple[float, float]:
     cosines = dct_matrix(chunks.shape[1])
     spectra = cosines @ chunks
 
-    def errors(step: float) -> Floats:
-        return np.rint(spectra / step) * step - spectra
-
+    errors = partial(_rounding_errors, spectra)
     step = _largest_step(lambda s: rms(errors(s)) <= target_rmse, target_rmse, 32 * target_rmse)
     return step, float(np.quantile(np.abs(cosines.T @ errors(step)).max(axis=(1, 2)), 0.99))
 

@@ -128,14 +128,12 @@ def write_report(
     *,
     curve: bool = True,
     progress: Callable[[str], None] = lambda message: None,
-    learning_error: float | None = None,
 ) -> dict[str, Any]:
     """Write report.json, reconstruction.png and tokens_vs_error.png, and return the first."""
     from rolltree.actions.plots import plot_reconstruction, plot_trade_off
 
     trip = round_trip(tokenizer, split.measured_chunks())
     report = {"format_version": 1, **summarise(tokenizer, split, trip)}
-    report["learning_error"] = learning_error
     report["curve"] = trade_off(tokenizer, split, report["rmse"], progress) if curve else []
     # Write this first: a later run replaces the plots only if it finds this file.
     write_text(folder / "report.json", json.dumps(report, indent=2) + "\n")
@@ -163,11 +161,6 @@ def as_text(report: dict[str, Any]) -> str:
     ]
     if "target_rmse" in r:
         lines.append(f"fitted to   RMSE {r['target_rmse']:.3g}, peak {r['max_error']:.3g}")
-    if r.get("learning_error") is not None:
-        lines.append(
-            f"learning    a tiny model's error is {r['learning_error']:.2f} "
-            "(0 is perfect, 1 is no better than the average chunk)"
-        )
     if r["refused_chunks"]:
         lines.append(f"refused     {r['refused_chunks']:,} more chunks, as out of range")
     # A name from a user's file must not reach the terminal as a control sequence.

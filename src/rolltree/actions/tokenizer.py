@@ -12,7 +12,13 @@ from threadpoolctl import threadpool_limits
 
 from rolltree.actions import storage
 from rolltree.actions.basis import Basis, fit_basis
-from rolltree.actions.calibration import estimate_steps, plain_rounding, refine_step, rms
+from rolltree.actions.calibration import (
+    default_rmse,
+    estimate_steps,
+    plain_rounding,
+    refine_step,
+    rms,
+)
 from rolltree.actions.chunks import (
     ActionDecodeError,
     ActionRangeError,
@@ -39,6 +45,8 @@ from rolltree.actions.search import Search
 from rolltree.errors import InputError
 
 _VOCAB_SIZES = (32, 4096)
+# In a chunk of so few values, more ids save a token or two, and a policy learns them more slowly.
+_SMALL_CHUNK = 64
 _CALIBRATION_CHUNKS = 600
 
 
@@ -79,26 +87,30 @@ class ActionTokenizer:
         cls,
         chunks: Actions,
         *,
-        vocab_size: int = 1024,
-        target_rmse: float = 0.02,
+        vocab_size: int | None = None,
+        target_rmse: float | None = None,
         max_error: float | None = None,
         normalize: bool | Normalization = True,
         basis: Literal["learned", "dct"] = "learned",
     ) -> Self:
         """Fit to (N, T, D) chunks, so that their root mean square error is `target_rmse` or less.
+        By default that is just under FAST's on the same chunks.
 
         No value of any chunk, seen or not, comes back further off than `max_error`. By default
         that is 1.5 times the peak error of plain DCT rounding at the same `target_rmse`.
         """
-        vocab_size = check_count("vocab_size", vocab_size, *_VOCAB_SIZES)
-        target_rmse = check_positive("target_rmse", target_rmse)
+        if vocab_size is not None:
+            vocab_size = check_count("vocab_size", vocab_size, *_VOCAB_SIZES)
+        if target_rmse is not None:
+            target_rmse = check_positive("target_rmse", target_rmse)
         if max_error is not None:
             max_error = check_positive("max_error", max_error)
         if basis not in ("learned", "dct"):
             raise InputError(f"basis must be learned or dct, not {basis!r}")
         sample = draw_sample(chunks, normalize)
         data = sample.one_horizon()
-        probe = data[:_CALIBRATION_CHUNKS]
+        probe, target_rmse = data[:_CALIBRATION_CHUNKS], target_rmse or default_rmse(data)
+        vocab_size = vocab_size or (256 if data[0].size <= _SMALL_CHUNK else 1024)
         # Fitting is thousands of small products, and threads would wait for each other at each.
         with threadpool_limits(1, user_api="blas"):
             plain_step, plain_peak = plain_rounding(data[:2000], target_rmse)

@@ -12,8 +12,6 @@ import typer
 from rolltree.errors import InputError
 
 if TYPE_CHECKING:
-    from rolltree.actions import ChunkTokenizer
-    from rolltree.actions.split import Split
     from rolltree.datasets.robot import Recording
 
 app = typer.Typer(
@@ -54,10 +52,11 @@ def fit(
         str, typer.Option(help="phrases (ActionTokenizer), residual-fast, intent, fast or bins.")
     ] = "phrases",
     vocab_size: Annotated[
-        int | None, typer.Option(help="The number of ids.", show_default="1024; bins: 256")
+        int | None, typer.Option(help="The number of ids.", show_default="256 or 1024")
     ] = None,
     target_rmse: Annotated[
-        float | None, typer.Option(help="phrases: the normalised error.", show_default="0.02")
+        float | None,
+        typer.Option(help="phrases: the normalised error.", show_default="just under FAST's"),
     ] = None,
     max_error: Annotated[
         float | None,
@@ -119,12 +118,9 @@ def report(
     curve: Annotated[
         bool, typer.Option(help="Fit nine more tokenizers for the plot of tokens against error.")
     ] = True,
-    learn: Annotated[
-        bool, typer.Option(help="Train a tiny model on the tokens, to see how easily it learns.")
-    ] = True,
     as_json: Json = False,
 ) -> None:
-    """Give tokens a chunk, errors and learnability, and plot reconstruction and the trade-off.
+    """Give tokens a chunk and errors, and plot reconstruction and the trade-off.
 
     Example: rolltree actions report my_lerobot_folder --tokenizer tokenizer --out report
     """
@@ -148,21 +144,9 @@ def report(
         if isinstance(loaded, FASTActionProcessor) and loaded.action_dim is None:
             _say("it has no normalisation, so the actions are normalised for it")
             loaded.normalization = split.normalization()
-    error = _learning_error(loaded, split) if learn else None
-    figures = write_report(loaded, split, out, curve=curve, progress=_say, learning_error=error)
+    figures = write_report(loaded, split, out, curve=curve, progress=_say)
     _say(f"wrote report.json, reconstruction.png and tokens_vs_error.png in {out}")
     _show(figures, as_json)
-
-
-def _learning_error(tokenizer: "ChunkTokenizer", split: "Split") -> float | None:
-    from rolltree.robot.probe import learning_error
-
-    _say("training a tiny model on the tokens")
-    try:
-        return learning_error(tokenizer, split.fitting_chunks(), split.measured_chunks())
-    except InputError as error:
-        _say(f"learnability is not measured: {error}")
-        return None
 
 
 def _say(message: str) -> None:
