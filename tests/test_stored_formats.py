@@ -124,3 +124,14 @@ def test_a_released_runs_model_is_evaluated_on_none_of_its_training_tasks(releas
     scored = {episode.task["question"] for episode in EpisodeStore.of_run(tmp_path / "eval")}
     assert scored
     assert not scored & trained
+
+
+def test_a_released_robot_run_that_dropped_a_short_episode_goes_on_as_it_began(tmp_path, caplog):
+    run = shutil.copytree(FIXTURES / "robot-run-df987ec", tmp_path / "run")
+    config, data = run / "config.toml", json.dumps(str(FIXTURES / "lerobot-v3.0"))
+    config.write_text(config.read_text().replace('"DATA"', data))
+    train(load_config(config, {"train.steps": 4}), run, resume=True)
+    losses = [step["loss"] for step in lines(run / "metrics.jsonl")]
+    # The release's own, in one run of four steps.
+    assert losses == pytest.approx([5.68648, 5.61849, 5.55005, 5.47988], abs=1e-4)
+    assert "goes on without them" in caplog.text

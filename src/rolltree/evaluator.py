@@ -15,6 +15,7 @@ from rolltree._util.usercode import forget_changed_files
 from rolltree.agents.variables import withheld_from_children
 from rolltree.config import Config
 from rolltree.envs.grading.live_episode import TrainerState
+from rolltree.envs.protocol import LearnedReward
 from rolltree.envs.registry import is_url
 from rolltree.episodes import Episode, EpisodeStore
 from rolltree.errors import InputError
@@ -106,7 +107,7 @@ class Evaluator:
         with self._sampler(policy, settings.temperature, evaluating=True) as sampler:
             for part, start in enumerate(range(0, len(prompts), size)):
                 these = prompts[start : start + size]
-                played = self._gathered(self._play(sampler, these, done))
+                played = self._reviewed(self._gathered(self._play(sampler, these, done)), None)
                 # A group may be one episode, so here a crash is ranked among all that were played.
                 by_part = groupby((e for group in played for e in group), lambda e: e.environment)
                 stored = [
@@ -155,6 +156,14 @@ class Evaluator:
         with self._ranks.propagate_errors():
             own = run_to_end(share)
         return self._ranks.unshard(own)
+
+    @property
+    def _learned_reward(self) -> LearnedReward | None:
+        return self.setup.learned_reward if self.setup else None
+
+    def _reviewed(self, groups: Played, step: int | None) -> Played:
+        with self._ranks.propagate_errors():
+            return self._learned_reward.review(groups, step) if self._learned_reward else groups
 
     async def _play(
         self,

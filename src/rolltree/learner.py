@@ -40,7 +40,7 @@ from rolltree.rollout.tasks import TaskPlan, plan_training
 from rolltree.rollout.trained_tasks import read_trained_tasks, write_trained_tasks
 from rolltree.training.batching import last_sessions, weighted, with_format_loss
 from rolltree.training.ranks import joined
-from rolltree.training.rates import model_factor, scaled_rate
+from rolltree.training.rates import is_from_scratch, model_factor, scaled_rate
 
 # Where sampling and training round differently, that gap must not be clipped as an update.
 _IMPORTANCE_CAP = 2.0
@@ -205,7 +205,7 @@ class Learner(Evaluator):
             played = self._gathered(
                 self._ahead(sampler, step) if is_ahead else self._play(sampler, prompts)
             )
-        return list(map(unfinished_last, played))
+        return list(map(unfinished_last, self._reviewed(played, step if by_model else None)))
 
     def adaptive_rollout(self, *, step: int | None = None) -> list[list[Episode]]:
         """The groups that `train` trains on with `rollout.adaptive`: those of the step's new tasks,
@@ -217,8 +217,10 @@ class Learner(Evaluator):
         if config.vllm.ahead:
             return self.rollout(step=step)
         state, count = self._adaptive_after(step - 1), config.rollout.groups_per_step
-        # A group's reward holds only among the episodes that it compared.
-        revisit, drawn = not self._group_reward, self.tasks_at(step, groups=range(2 * count))
+        # A group's reward holds only among the episodes that it compared, and a learned one only
+        # until it is fitted again.
+        revisit = not (self._group_reward or self._learned_reward)
+        drawn = self.tasks_at(step, groups=range(2 * count))
         prompts = state.prompts(drawn, self.plan, step, revisit=revisit)
         played = self.rollout(prompts, step=step)
         groups = [unfinished_last(with_replay(*pair)) for pair in zip(prompts, played, strict=True)]
@@ -232,10 +234,16 @@ class Learner(Evaluator):
         tasks = self._adaptive_after(self._step).open.values()
         return sum(bool(task.kept.success) for task in tasks)
 
-    def default_rate(self, step: int, algorithm: Algorithm | None = None) -> float:
-        """The rate at an algorithm's `step`, from 1, where `train.learning_rate` is not set."""
-        lora_rate = (algorithm or self.algorithm).lora_rate
-        return scaled_rate(lora_rate * self._rate_factor, step, self._useful_share)
+    def default_rate(self, step: int, algorithm: Algorithm | None = None, steps: int = 0) -> float:
+        """The rate at an algorithm's `step`, from 1, where `train.learning_rate` is not set.
+        `steps` is how many it takes in all, if that is known.
+        """
+        algorithm = algorithm or self.algorithm
+        first_rate = algorithm.lora_rate * self._rate_factor
+        # From random weights, a model fits its examples closely only as the rate nears 0.
+        if steps and algorithm.source == "examples" and is_from_scratch(self._policy):
+            return first_rate * (1 - (step - 1) / steps)
+        return scaled_rate(first_rate, step, self._useful_share)
 
     def evaluate(
         self,
@@ -347,7 +355,8 @@ class Learner(Evaluator):
         from rolltree.training.checkpoints import save_checkpoint
 
         step = step or self._step
-        save_checkpoint(self._trainer, self._new(folder, False), step, self._adaptive_after(step))
+        path, state = self._new(folder, False), self._adaptive_after(step)
+        save_checkpoint(self._trainer, path, step, state, self._learned_reward)
 
     def load_state(self, folder: str | Path) -> int:
         """Go on from a checkpoint of this model. Returns its step."""
@@ -355,6 +364,8 @@ class Learner(Evaluator):
 
         with self._ranks.propagate_errors():
             state = read_state(Path(folder))
+            if self._learned_reward:
+                self._learned_reward.load(Path(folder))
             self._step, self._samplings = load_checkpoint(self._trainer, Path(folder)), 0
         self._adaptive = {self._step: state}
         return self._step

@@ -18,7 +18,8 @@ def test_a_copy_of_a_recipe_behaves_the_same_and_data_changes_only_the_tasks(
     for more in ({}, {"train.algorithm": "sft"}, {"env.name": "qa"}):
         assert load_config(tmp_path / "config.toml", more) == load_config(name, more)
     with_data = load_config(name, {"env.data": ROWS}).as_stored()
-    del with_data["env"]["data"]
+    for table in (with_data, *with_data["mixture"].values()):
+        del table["env"]["data"]
     assert with_data == load_config(name).as_stored()
 
 

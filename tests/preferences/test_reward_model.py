@@ -139,23 +139,26 @@ def test_an_unknown_task_is_warned_of_once_and_a_long_one_is_not_cut(model, capl
         model.predict("left " * 20, film(0))
 
 
-def test_a_model_of_format_1_opens():
-    """Never write this fixture again."""
-    expected = json.loads((FIXTURE / "expected.json").read_text())
-    found = RewardModel.from_pretrained(FIXTURE).predict("slide right", film(6))
+@pytest.mark.parametrize(("version", "known"), [(1, 0), (2, 24)])
+def test_a_model_of_each_format_opens(version, known):
+    """Never write these fixtures again."""
+    folder = FIXTURE.with_name(f"reward-model-{version}")
+    expected = json.loads((folder / "expected.json").read_text())
+    found = (model := RewardModel.from_pretrained(folder)).predict("slide right", film(6))
+    assert len(model.known.success) == known
     for name, value in expected.items():
         assert getattr(found, name) == pytest.approx(value, abs=0.02)
 
 
 def _newer(folder):
     path = folder / "reward_model.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))
 
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (_newer, "format version 2"),
+        (_newer, "format version 3"),
         (lambda folder: (folder / "reward_model.json").write_text("[]"), "cannot load"),
         (lambda folder: (folder / "reward_model.json").unlink(), "not a saved reward model"),
         (lambda folder: (folder / "reward_model.safetensors").write_text("x"), "is damaged"),

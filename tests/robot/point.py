@@ -71,3 +71,13 @@ def filmed_expert(observation):
 def make_env(n_envs=1, use_async_envs=False):
     """What `lerobot-eval` calls."""
     return gymnasium.vector.SyncVectorEnv([Filmed] * n_envs)
+
+
+class Mirrored(Point):
+    """It shows the same states as `Point`, and needs the opposite actions."""
+
+    pace = -0.1
+
+
+def mirrored_expert(observation):
+    return -expert(observation)

@@ -17,11 +17,13 @@ from hypothesis import strategies as st
 from rolltree import RobotPolicy, evaluate, load_config, train
 from rolltree._util.usercode import load_object
 from rolltree.actions import ActionDecodeError, fit_tokenizer
+from rolltree.config.robot import RobotConfig
 from rolltree.datasets.video import read_video
 from rolltree.episodes import EpisodeStore
 from rolltree.errors import InputError
 from rolltree.preferences.reward_model import RewardModel
 from rolltree.robot.codec import ChunkGrammar, RobotCodec, StateBins
+from rolltree.robot.scratch import scratch_model
 from rolltree.robot.simulated import Robot
 
 POINT = Path(__file__).with_name("point.py")
@@ -32,7 +34,7 @@ SMALL |= {"train.sft_steps": 1, "train.steps": 2, "eval.episodes": 0, "env.max_s
 SMALL |= {"rollout.group_size": 4, "rollout.groups_per_step": 1}
 ON_POINT = SMALL | {"env.task": f"{POINT}:Point", "env.expert": f"{POINT}:expert", "env.execute": 2}
 LEARNING = ON_POINT | {"robot.demonstrations": 40, "train.sft_steps": 120, "train.steps": 121}
-LEARNING |= {"train.sft_learning_rate": 1e-2, "eval.episodes": 20, "env.max_steps": 24}
+LEARNING |= {"eval.episodes": 20, "env.max_steps": 24}
 
 
 @pytest.fixture(scope="module")
@@ -61,8 +63,10 @@ def test_the_policy_learns_in_closed_loop(run):
     summary = json.loads((run / "summary.json").read_text())
     assert summary["before"]["success_rate"] <= 0.3
     assert summary["after"]["success_rate"] >= 0.9
-    *_, last = commands.lines(run / "metrics.jsonl")
+    *warm_up, last = commands.lines(run / "metrics.jsonl")
     assert (last["algorithm"], last["counts"].get("invalid_actions", 0)) == ("grpo", 0)
+    rates = [step["learning_rate"] for step in warm_up]
+    assert rates == pytest.approx(np.linspace(rates[0], 0, 121)[:-1])
 
 
 def test_each_chunk_is_a_session_with_the_probabilities_of_plain_transformers(run, tmp_path):
@@ -111,17 +115,30 @@ def test_the_baselines_and_a_video(run, tmp_path):
     assert np.linalg.norm(last - 16) < 5 < np.linalg.norm(first - 16)
 
 
-def test_a_reward_model_scores_the_frames_of_an_episode_in_training(run, tmp_path):
-    judge = POINT.parents[1] / "fixtures/reward-model-1"
-    settings = {"robot.reward_model": judge, "train.sft_steps": 0, "train.steps": 1}
-    settings |= {"train.batch_size": 8, "train.sft_learning_rate": None}
-    settings |= {"env.success_bonus": 0, "env.reward_scale": 0, "eval.episodes": 0}
-    train(trained(run, **settings), tmp_path / "judged")
+JUDGE = POINT.parents[1] / "fixtures/reward-model-1"
+JUDGED = {"robot.reward_model": JUDGE, "train.sft_steps": 0, "train.batch_size": 8}
+JUDGED |= {"env.success_bonus": 0, "env.reward_scale": 0}
+
+
+def test_a_run_with_a_refitted_reward_model_resumes_exactly(run, tmp_path):
+    settings = JUDGED | {"deterministic": True, "eval.episodes": 0, "rollout.temperature": 3}
+    train(trained(run, **settings, **{"train.steps": 2}), tmp_path / "whole")
+    train(trained(run, **settings, **{"train.steps": 1}), tmp_path / "cut")
+    train(trained(run, **settings, **{"train.steps": 2}), tmp_path / "cut", resume=True)
+    steps = commands.lines(tmp_path / "cut/metrics.jsonl")
+    assert [step["counts"]["checked"] for step in steps] == [4, 1]
+    for file in ("tensors.safetensors", "reward_model.safetensors"):
+        whole, cut = (tmp_path / n / "checkpoints/step-00000002" / file for n in ("whole", "cut"))
+        assert whole.read_bytes() == cut.read_bytes()
+
+
+def test_a_reward_model_scores_the_frames_of_an_episode(run, tmp_path):
+    evaluate(trained(run, **JUDGED), tmp_path / "judged", episodes=3)
     episode, *others = EpisodeStore.of_run(tmp_path / "judged")
     robot = Robot(ON_POINT["env.task"], execute=2, max_steps=24, stop_at_success=False)
     robot.codec = RobotCodec.load(run / "model/robot.json")
     frames, _ = robot._replay(episode)
-    expected = RewardModel.from_pretrained(judge).predict("Point", frames[::2]).success
+    expected = RewardModel.from_pretrained(JUDGE).predict("Point", frames[::2]).success
     assert episode.reward_parts == pytest.approx({"reward_model": expected})
     assert any(other.reward != episode.reward for other in others)
 
@@ -138,6 +155,17 @@ def test_whatever_the_grammar_allows_is_a_chunk_within_the_bounds(codec, seed):
     for wrong in (words[:-1], [*words, "hello"], [*words, "<|a99999|>"]):
         with pytest.raises(ActionDecodeError):
             codec.read("".join(wrong))
+
+
+def test_phrases_for_similar_motions_start_with_similar_embeddings():
+    chunks = np.random.default_rng(0).uniform(-1, 1, (400, 1, 1)).repeat(4, axis=1)
+    tokenizer = fit_tokenizer(chunks, vocab_size=64)
+    codec = RobotCodec(tokenizer, None, {}, [-1], [1], ["go"], own_positions=1)
+    model, text = scratch_model(codec, RobotConfig(layers=1), 0, ())
+    ids = [text.encode(codec.write(np.full((4, 1), x)))[0] for x in np.linspace(-0.9, 0.9, 12)]
+    rows = model.get_output_embeddings().weight[ids]
+    nearest = torch.cdist(rows, rows).fill_diagonal_(torch.inf).argmin(1)
+    assert (nearest - torch.arange(12)).abs().tolist() == [1] * 12
 
 
 def test_after_one_demonstration_the_bins_still_tell_other_starts_apart(tmp_path):
@@ -179,7 +207,7 @@ def test_rewards_are_gymnasiums_and_an_invalid_chunk_pays_for_the_time_left():
 
 
 def test_a_resumed_run_ends_with_the_same_weights(tmp_path, model_folder, monkeypatch):
-    settings = ON_POINT | {"deterministic": True, "train.schedule": "constant", "train.steps": 3}
+    settings = ON_POINT | {"deterministic": True, "train.steps": 3}
     train(load_config("robot", settings), tmp_path / "whole")
     train(load_config("robot", settings | {"train.steps": 2}), tmp_path / "cut")
     train(load_config("robot", settings), tmp_path / "cut", resume=True)
@@ -219,7 +247,7 @@ def test_the_recipe_runs_on_meta_world(tmp_path, model_folder):
 def test_sft_from_a_lerobot_folder_lowers_the_held_out_error(tmp_path, shared_data, model_folder):
     settings = {key: value for key, value in SMALL.items() if key.startswith("robot")}
     settings |= {"train.data": shared_data / "so101_v30", "eval.episodes": 40}
-    settings |= {"train.sft_learning_rate": 5e-3, "train.batch_size": 16, "train.steps": 300}
+    settings |= {"train.batch_size": 16, "train.steps": 300}
     summary = train(load_config("robot", settings), tmp_path / "run")
     before, after = (-summary[k]["reward_parts"]["action_error"] for k in ("before", "after"))
     assert 0 < after < 0.8 * before
@@ -257,7 +285,7 @@ def test_a_users_own_classes_get_the_codec(tmp_path):
     exec(commands.blocks("robots.md", "python")[1], scope)
     settings = {key: value for key, value in SMALL.items() if not key.startswith("env.")}
     settings |= {"robot.demonstrations": 200, "train.sft_steps": 100, "train.steps": 101}
-    settings |= {"train.sft_learning_rate": 1e-2, "eval.episodes": 20}
+    settings |= {"eval.episodes": 20}
     config = load_config("robot", settings | {"env.name": scope["Slider"]})
     summary = train(config, tmp_path / "slider")
     assert config.is_robot

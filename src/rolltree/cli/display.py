@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from itertools import islice
 from typing import Any
 
 import rich.progress
@@ -18,6 +19,7 @@ from rolltree.progress import Decode, Progress
 from rolltree.rollout.scores import coverage
 from rolltree.training.ranks import launched_rank
 
+_MOST_LOGGED = 20
 _STEP_METRICS = {
     "mean_reward": "reward {:6.3f}",
     "success_rate": "success {:4.0%}",
@@ -210,6 +212,8 @@ def _rows(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield f"{name}: episodes", coverage(part)[0]
             yield f"{name}: success", f"{part['success_rate']:.1%}"
             yield f"{name}: mean reward", f"{part['mean_reward']:.3f}"
+    for name, mean in islice(metrics.get("logged", {}).items(), _MOST_LOGGED):
+        yield f"{name:.80}", f"{mean:.3f}"
     if (metrics["mean_sessions"] or 1) > 1:
         yield "mean sessions", f"{metrics['mean_sessions']:.1f}"
     reasons = metrics["finish_reasons"].items()

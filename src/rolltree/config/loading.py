@@ -59,7 +59,7 @@ def load_config(source: str | Path, overrides: Iterable[str] | Mapping[str, Any]
         _put(settings, key, paths.with_paths_changed(key, value, partial(_anchored, Path())))
     _note_agents_folders(settings, Path())
     try:
-        if hook := model_hook(Config.model_validate(settings).env):
+        if hook := Config.model_validate(settings).model_hook:
             hook.adapt_settings(settings, changes)
         config = _without_displaced_keys(settings, in_file, changes)
     except pydantic.ValidationError as error:

@@ -14,6 +14,7 @@ from rolltree.config.rollout import ContextConfig, EvalConfig, GroupRewardConfig
 from rolltree.config.train import ALGORITHMS, TrainConfig
 from rolltree.engines.config import EndpointConfig, VllmConfig
 from rolltree.envs.config import EnvConfig, MixturePart, with_shared_env
+from rolltree.envs.protocol import ModelHook
 from rolltree.envs.registry import model_hook
 from rolltree.models.config import ModelConfig
 
@@ -109,8 +110,12 @@ class Config(Section):
         return self.rollout.legal_actions_only and not self.train.format_weight
 
     @property
+    def model_hook(self) -> type[ModelHook] | None:
+        return next(filter(None, (model_hook(p.env) for p in self.environments.values())), None)
+
+    @property
     def is_robot(self) -> bool:
-        return model_hook(self.env) is not None
+        return self.model_hook is not None
 
 
 def known_keys() -> dict[str, FieldInfo]:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from rolltree.chat.replies import Action
 from rolltree.datasets import Task
+from rolltree.episodes import Episode
 
 FIRST_HELD_OUT_SEED = 2**30
 """Training uses the seeds below this one, and evaluation those from it on."""
@@ -64,6 +65,19 @@ class Environment(Protocol):
 EnvFactory = Callable[[], Environment]
 
 
+class LearnedReward(Protocol):
+    """A reward that is fitted to the policy's own episodes as the run goes on."""
+
+    def review(self, groups: list[list[Episode]], step: int | None) -> list[list[Episode]]:
+        """The groups with their final rewards. Every rank is shown all that were played, and
+        `step` is None for those that the model is not trained on.
+        """
+
+    def save(self, checkpoint: Path, step: int) -> None: ...
+
+    def load(self, checkpoint: Path) -> None: ...
+
+
 class ModelHook(ABC):
     """An environment whose actions need a model made for them, as a robot's need action tokens.
     The trainer reaches all that is particular to robots through this.
@@ -81,11 +95,15 @@ class ModelHook(ABC):
 
     @classmethod
     @abstractmethod
-    def bind_model(cls, factory: EnvFactory, config: Any, chat: Any) -> EnvFactory:
-        """The factory of its instances, given the loaded model's chat."""
+    def learned_reward(cls, config: Any) -> LearnedReward | None: ...
+
+    @classmethod
+    @abstractmethod
+    def bind_model(cls, factory: EnvFactory, config: Any, chat: Any, reward: Any) -> EnvFactory:
+        """The factory of its instances, given the loaded model's chat and the learned reward."""
 
     @abstractmethod
-    def film(self, episode: Any, path: Path) -> None: ...
+    def film(self, episode: Episode, path: Path) -> None: ...
 
 
 class SelfPlaying(ABC):

@@ -161,8 +161,12 @@ class RobotCodec:
         own = position is not None and position < self.own_positions
         return self.chunks.vocab_size * (1 + (position or 0)) * own
 
+    def numbers(self, ids: Sequence[int]) -> list[int]:
+        """From the action tokenizer's ids to indices into `action_tokens`."""
+        return [n + self._offset(ids[:at]) for at, n in enumerate(ids)]
+
     def _spell(self, ids: Sequence[int]) -> str:
-        return "".join(self.action_tokens[n + self._offset(ids[:at])] for at, n in enumerate(ids))
+        return "".join(self.action_tokens[number] for number in self.numbers(ids))
 
     def random_reply(self, seed: int) -> str:
         random, ids = np.random.default_rng(seed), list[int]()
@@ -201,7 +205,8 @@ class RobotChat(Chat):
     def __init__(self, folder: Path, tokenizer: Any, **settings: Any) -> None:
         super().__init__(tokenizer, **settings)
         self.robot = RobotCodec.load(folder / FILE)
-        self.grammar = ChunkGrammar(self.robot, tokenizer.get_added_vocab(), self.stop_ids[0])
+        added = tokenizer.get_added_vocab()
+        self.grammar: ChunkGrammar = ChunkGrammar(self.robot, added, self.stop_ids[0])
 
     def random_action(self, seed: int, legal: Any, tools: Any) -> str:
         return self.robot.random_reply(seed)
@@ -222,6 +227,11 @@ class ChunkGrammar:
         self._numbers = {token: n for n, token in enumerate(self._ids.tolist())}
         # Every sampled token records its set, and few sets differ.
         self._sets: dict[bytes, tuple[int, ...]] = {b"": (stop_id,)}
+
+    def turn(self, chunk: Floats) -> tuple[int, ...]:
+        """The tokens that a model samples to write this chunk."""
+        numbers = self._codec.numbers(self._codec.chunks.encode(chunk)[0])
+        return (*self._ids[numbers].tolist(), self._stop_id)
 
     def allowed(self, written: Sequence[int]) -> tuple[int, ...]:
         if written and written[-1] == self._stop_id:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rolltree.actions.chunks import Floats
 from rolltree.episodes.record import Image
-from rolltree.robot.codec import STATE
+from rolltree.robot.codec import CAMERA, STATE, as_image, is_named
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,15 @@ class Moment:
     frame: Image | Mapping[str, Any] | None
     """One camera's image, or a mapping from each camera's name to an image or an array."""
     chunk: Floats
+    padded: bool = False
+    """Its episode is shorter than a chunk, so the last action is repeated."""
+
+    def images(self) -> dict[str, Image]:
+        """By the name of their camera."""
+        if self.frame is None:
+            return {}
+        named: Any = self.frame if is_named(self.frame) else {CAMERA: self.frame}
+        return {name: as_image(frame, name) for name, frame in named.items()}
 
 
 @dataclass(frozen=True)

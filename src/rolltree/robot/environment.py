@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from rolltree.chat.template import Chat
 from rolltree.config import Config
-from rolltree.envs.protocol import ModelHook
+from rolltree.envs.protocol import LearnedReward, ModelHook
 from rolltree.envs.registry import EnvFactory
 from rolltree.episodes.record import Episode
 from rolltree.errors import InputError
@@ -23,8 +23,9 @@ class RobotEnvironment(ModelHook):
     """
 
     codec: RobotCodec
-    judge: Callable[[str, list[Any]], float] | None = None
-    """With `robot.reward_model`: from a task's text and frames to the chance of success."""
+    judge: Callable[..., float] | None = None
+    """With `robot.reward_model`, `judge(task, frames, success)` is the chance of success. The run
+    checks the model against some episodes' `success`, which is None where it is not known."""
     judges_last_frame = False
     """The judge looks at the last frame alone, so no other needs to be rendered."""
 
@@ -47,7 +48,8 @@ class RobotEnvironment(ModelHook):
         # `RobotPolicy` always decodes under the tokenizer's grammar, so that need not be taught.
         train = settings.setdefault("train", {})
         train.setdefault("format_weight", 0.0)
-        if settings["env"]["name"] != "robot" or not isinstance(data := train.get("data"), str):
+        is_simulator = not settings.get("mixture") and settings["env"]["name"] == "robot"
+        if not (is_simulator and isinstance(data := train.get("data"), str)):
             return
         if not (Path(data).is_file() or Path(data, "run.json").exists()):
             # A LeRobot folder takes the place of the simulator and of its scripted policy.
@@ -66,19 +68,23 @@ class RobotEnvironment(ModelHook):
         return prepare_robot(config, model, folder, progress)
 
     @classmethod
-    def bind_model(cls, factory: EnvFactory, config: Config, chat: Chat) -> EnvFactory:
+    def learned_reward(cls, config: Config) -> LearnedReward | None:
+        if not config.robot.reward_model:
+            return None
+        from rolltree.robot.reward import CheckedReward
+
+        return CheckedReward(config.robot.reward_model, config.seed)
+
+    @classmethod
+    def bind_model(cls, factory: EnvFactory, config: Config, chat: Chat, reward: Any) -> EnvFactory:
         if not isinstance(chat, RobotChat):
             raise InputError(
                 f"model.name: {config.model.name} has no action tokens. "
                 "Name the model/ folder that `rolltree train robot` wrote."
             )
         parts: dict[str, Any] = {"codec": chat.robot}
-        if config.robot.reward_model:
-            from rolltree.preferences.reward_model import RewardModel
-
-            judge = RewardModel.from_pretrained(config.robot.reward_model)
-            parts["judge"] = lambda task, frames: judge.predict(task, frames).success
-            parts["judges_last_frame"] = judge.frames == 1
+        if reward:
+            parts |= {"judge": reward, "judges_last_frame": reward.frames == 1}
 
         def make() -> Any:
             robot = factory()

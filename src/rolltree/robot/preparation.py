@@ -1,44 +1,33 @@
 """What comes before a robot run's first step: demonstrations, a tokenizer, and a model for both."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from cachetools import LRUCache, cached
 
-from rolltree._util.files import write_text
-from rolltree._util.usercode import locate
 from rolltree.actions import fit_tokenizer
-from rolltree.chat.template import Chat
+from rolltree.actions.chunks import Ints
+from rolltree.chat.transcript import Transcript
 from rolltree.config import Config
 from rolltree.config.robot import RobotConfig
 from rolltree.datasets.splits import seeded
-from rolltree.envs.registry import environment_factory
-from rolltree.episodes.record import Episode, Image
-from rolltree.errors import InputError, RolltreeError
+from rolltree.episodes.record import Episode, FinishReason, Image, Origin, Session, Span
+from rolltree.errors import InputError
 from rolltree.models.config import SCRATCH, ModelConfig
 from rolltree.progress import Progress
-from rolltree.robot.codec import (
-    CAMERA,
-    FILE,
-    RobotCodec,
-    StateBins,
-    as_image,
-    is_named,
-    own_positions_for,
-)
-from rolltree.robot.demonstrations import Demonstrations, Moment
+from rolltree.robot.codec import FILE, RobotChat, RobotCodec, StateBins, own_positions_for
+from rolltree.robot.collecting import as_recorded, by_weight, collect, joined
+from rolltree.robot.demonstrations import Demonstrations
 from rolltree.robot.scratch import save_scratch_model
 from rolltree.robot.vocabulary import add_robot_tokens
-from rolltree.rollout.demonstrations import demonstrate
 from rolltree.rollout.prompts import opening
+from rolltree.rollout.setup import prepare_setup
 from rolltree.runs.examples import Examples
 
 _MAX_STATE_TOKENS = 100_000
-_KEPT_EXAMPLE_BYTES = 64 << 20
+_KEPT_EXAMPLE_BYTES = 256 << 20
 _BYTES_BESIDE_IMAGES = 1500
 _CALIBRATION_MOMENTS = 500
 
@@ -56,12 +45,11 @@ def prepare_robot(
     if codec and not has_sft:
         return model, None
 
-    progress.begin("Collecting demonstrations", robot.demonstrations)
+    prepare_setup(config)  # A fault in the last part must not wait for the others' demonstrations.
     horizon = (codec and codec.chunks.time_horizon) or robot.horizon
-    demos = _collect(config, horizon, progress)
-    fingerprint = _check_unchanged(demos, run / "demonstrations.sha256")
-    if not demos.moments:
-        raise InputError(f"robot.horizon: no demonstration has {horizon} steps in a row.")
+    parts = collect(config, horizon, progress)
+    parts, fingerprint = as_recorded(parts, run / "demonstrations.sha256")
+    demos = joined(list(parts.values()))
     if codec is None:
         progress.begin("Fitting the action tokenizer")
         codec = _fit(demos, robot)
@@ -71,32 +59,9 @@ def prepare_robot(
             add_robot_tokens(model, codec, start, config.seed)
         model = model.model_copy(update={"name": str(start), "chat_template": None})
     _check_length(demos, codec, config.rollout.max_new_tokens)
-    return model, _examples(demos, codec, fingerprint) if has_sft else None
-
-
-def _collect(config: Config, horizon: int, progress: Progress) -> Demonstrations:
-    robot = config.robot
-    env: Any = environment_factory(config.env)()
-    try:
-        return env.demonstrate(
-            robot.demonstrations, horizon, robot.noise, config.seed, progress.advance
-        )
-    except RolltreeError:
-        raise
-    except Exception as error:  # The simulator and the script may be the user's.
-        raise InputError(f"env.task or env.expert failed: {locate(error)}") from error
-
-
-def _check_unchanged(demos: Demonstrations, record: Path) -> str:
-    """A resumed run collects its demonstrations again."""
-    digest = hashlib.sha256()
-    for moment in demos.moments:
-        digest.update(moment.chunk.tobytes())
-    if not record.exists():
-        write_text(record, digest.hexdigest())
-    if record.read_text(encoding="utf-8") != digest.hexdigest():
-        raise InputError(f"cannot resume {record.parent}: the demonstrations have changed.")
-    return digest.hexdigest()
+    weights = [part.weight for part in config.environments.values()]
+    order = by_weight([len(own.moments) for own in parts.values()], weights)
+    return model, _examples(demos, order, codec, fingerprint) if has_sft else None
 
 
 def _check_length(demos: Demonstrations, codec: RobotCodec, most: int) -> None:
@@ -123,7 +88,7 @@ def _fit(demos: Demonstrations, robot: RobotConfig) -> RobotCodec:
     chunks = [moment.chunk for moment in demos.moments]
     own = {"phrases": {"target_rmse"}, "bins": set()}.get(robot.method, {"scale"})
     try:
-        settings = robot.model_dump(include={"vocab_size", *own})
+        settings = robot.model_dump(include={"vocab_size", *own}, exclude_none=True)
         tokenizer = fit_tokenizer(chunks, robot.method, **settings)
     except InputError as error:
         raise InputError(f"[robot]: {error}") from error
@@ -131,7 +96,7 @@ def _fit(demos: Demonstrations, robot: RobotConfig) -> RobotCodec:
     return RobotCodec(
         chunks=tokenizer,
         states=states,
-        cameras={name: [*image.pixels().size[::-1]] for name, image in _images(first).items()},
+        cameras={name: [*image.pixels().size[::-1]] for name, image in first.images().items()},
         low=demos.low.tolist(),
         high=demos.high.tolist(),
         tasks=tasks,
@@ -141,16 +106,9 @@ def _fit(demos: Demonstrations, robot: RobotConfig) -> RobotCodec:
     )
 
 
-def _images(moment: Moment) -> dict[str, Image]:
-    if moment.frame is None:
-        return {}
-    named: Any = moment.frame if is_named(moment.frame) else {CAMERA: moment.frame}
-    return {name: as_image(frame, name) for name, frame in named.items()}
-
-
 def _some_frames(demos: Demonstrations) -> Iterator[Image]:
     for index in seeded(0).permutation(len(demos.moments))[:_CALIBRATION_MOMENTS].tolist():
-        yield from _images(demos.moments[index]).values()
+        yield from demos.moments[index].images().values()
 
 
 def _bytes_of(example: Episode) -> int:
@@ -158,15 +116,17 @@ def _bytes_of(example: Episode) -> int:
     return _BYTES_BESIDE_IMAGES + sum(len(image.png) for image in images if image)
 
 
-def _examples(demos: Demonstrations, codec: RobotCodec, fingerprint: str) -> Examples:
+def _examples(demos: Demonstrations, order: Ints, codec: RobotCodec, fingerprint: str) -> Examples:
     @cached(LRUCache(_KEPT_EXAMPLE_BYTES, _bytes_of))
-    def example(index: int, chat: Chat) -> Episode:
-        moment = demos.moments[index]
+    def example(index: int, chat: RobotChat) -> Episode:
+        moment, name = demos.moments[index], f"moment-{index}"
         prompt = opening(moment.task, None, codec.show(moment.state, moment.frame))
-        reply = {"role": "assistant", "content": codec.write(moment.chunk)}
-        return replace(demonstrate(chat, f"moment-{index}", prompt, [reply]), messages=())
+        reply = Span(Origin.DEMONSTRATED, chat.grammar.turn(moment.chunk))
+        session = Session((*Transcript.start(chat, prompt).session.spans, reply))
+        ending, tokenizer = FinishReason.TERMINATED, chat.codec.fingerprint
+        return Episode(name, name, (session,), None, ending, tokenizer=tokenizer)
 
-    def read(indices: Sequence[int], chat: Chat) -> list[list[Episode]]:
-        return [[example(index, chat)] for index in indices]
+    def read(indices: Sequence[int], chat: Any) -> list[list[Episode]]:
+        return [[example(int(order[index]), chat)] for index in indices]
 
-    return Examples(len(demos.moments), fingerprint, read)
+    return Examples(len(order), fingerprint, read)

@@ -18,6 +18,7 @@ from rolltree.datasets.robot.recording import Trajectory
 from rolltree.datasets.robot.sources import checked
 from rolltree.datasets.table import quoted
 from rolltree.envs import FIRST_HELD_OUT_SEED, Action, Observation, Task
+from rolltree.envs.grading.live_episode import live_episode
 from rolltree.errors import InputError
 from rolltree.robot.codec import STATE
 from rolltree.robot.demonstrations import Demonstrations, Moment
@@ -48,6 +49,7 @@ class _Recorded:
             state=None if self.states is None else self.states[at],
             frame=self.cameras.at(self.timeline, at) if self.cameras else None,
             chunk=padded_chunk(self.trajectory.actions, at, horizon),
+            padded=len(self.trajectory.actions) < horizon,
         )
 
 
@@ -85,12 +87,17 @@ class RecordedRobot(RobotEnvironment):
         except ActionDecodeError as invalid:
             info = {"invalid_action": str(invalid)}
             return Observation("", await self.abandon(), terminated=True, info=info)
-        return Observation("", {"action_error": -error}, terminated=True)
+        return Observation("", self._reward(error), terminated=True)
 
     async def abandon(self) -> dict[str, float]:
         """A reply without a valid chunk gets the error of the worst chunk within the bounds."""
         furthest = np.maximum(self._chunk - self.codec.low, self.codec.high - self._chunk)
-        return {"action_error": -rms(furthest)}
+        return self._reward(rms(furthest))
+
+    def _reward(self, error: float) -> dict[str, float]:
+        if len(self.codec.tasks) > 1:
+            live_episode().metrics[f"action_error/{self.system_prompt}"] = [-error]
+        return {"action_error": -error}
 
     async def expert(self) -> Action:
         return self.codec.write(self._chunk)
@@ -111,7 +118,7 @@ class RecordedRobot(RobotEnvironment):
         )
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=256)  # Every episode asks, and each part of a mixture may have its own folder.
 def _read(
     name: str, action: str, state: str, observe: Observed, wanted: tuple[str, ...]
 ) -> tuple[list[_Recorded], list[_Recorded]]:

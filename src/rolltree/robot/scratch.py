@@ -59,6 +59,7 @@ def scratch_model(
         "num_hidden_layers": settings.layers,
         "num_attention_heads": settings.width // 32,
         "max_position_embeddings": 16_384,
+        "from_scratch": True,  # The default learning rate goes by this.
         "bos_token_id": None,
         "eos_token_id": tokenizer.eos_token_id,
     }

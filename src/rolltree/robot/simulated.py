@@ -1,5 +1,6 @@
 """Any Gymnasium environment with continuous actions, played a chunk at a time."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -74,7 +75,7 @@ class Robot(RobotEnvironment):
             parts["success"] = self._success_bonus
         content = self._content()
         if self._over and self.judge:
-            parts["reward_model"] = self.judge(self.system_prompt, self._frames)
+            parts["reward_model"] = self.judge(self.system_prompt, self._frames, self._verdict)
         parts = {name: value for name, value in parts.items() if value}
         truncated = self._over and not self._terminated
         # Continuous states never recur, so `train.advantage=turn` compares chunks by their time.
@@ -91,17 +92,21 @@ class Robot(RobotEnvironment):
     async def expert(self) -> Action:
         """The script's next chunk, found in a second simulator that repeats this episode."""
         script = simulators.expert_for(self._task, self._script)
-        replica, chunk = simulators.borrow(self._task, None), []
-        seen, _ = replica.reset(seed=self._seed)
-        for action in self._taken:
-            seen, *_ = replica.step(action)
-        over = False
+        if self._metaworld:  # Its episodes are snapshots, so a copy goes its own way.
+            replica, seen = copy.copy(self._simulator), self._raw_state
+        else:
+            replica = simulators.borrow(self._task, None)
+            seen, _ = replica.reset(seed=self._seed)
+            for action in self._taken:
+                seen, *_ = replica.step(action)
+        chunk, over = [], False
         for _ in range(self.codec.chunks.time_horizon or 1):
             chunk.append(_clipped(replica, script(seen)))
             if not over:
                 seen, _, terminated, truncated, _ = replica.step(chunk[-1])
                 over = terminated or truncated
-        simulators.give_back(replica, self._task, None)
+        if not self._metaworld:
+            simulators.give_back(replica, self._task, None)
         return self.codec.write(np.array(chunk))
 
     async def close(self) -> None:
@@ -170,7 +175,7 @@ class Robot(RobotEnvironment):
             for at, (state, frame, _) in enumerate(longest):
                 if frame or self._observe == "state":
                     chunk = padded_chunk(actions, at, horizon)
-                    yield Moment(self.system_prompt, state, frame, chunk)
+                    yield Moment(self.system_prompt, state, frame, chunk, padded=True)
 
     def _wander(self, seed: int, number: int) -> list[Floats]:
         """An episode's first state, and where one random action leads when it is held."""
@@ -206,7 +211,9 @@ class Robot(RobotEnvironment):
     def _move(self, action: Floats) -> float:
         self._raw_state, reward, terminated, truncated, info = self._simulator.step(action)
         self._taken.append(action)
-        self._succeeded |= bool(info.get("success") or info.get("is_success"))
+        told = [bool(info[key]) for key in ("success", "is_success") if key in info]
+        self._verdict = any(told) if told else None
+        self._succeeded |= any(told)
         # A reward model that was trained on one length would take an early stop for a failure.
         stop = not self.judge if self._stop_at_success is None else self._stop_at_success
         self._terminated = bool(terminated or (self._succeeded and stop))

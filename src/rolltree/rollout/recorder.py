@@ -161,7 +161,10 @@ class Rollout:
     def opens_with(self, messages: list[Message]) -> None:
         self.messages = messages
         # Another environment makes another task of the same seed, so the prompt counts too.
-        self.task_id = self.task_id or hash_id(self.group.seed, prompt_id(messages))
+        shown: list[Any] = [prompt_id(messages)]
+        if self.group.environment and self.recorder.chat.grammar:
+            shown.append(self.group.environment)  # A robot's tasks may start from the same state.
+        self.task_id = self.task_id or hash_id(self.group.seed, *shown)
 
     def fail(self, failure: EnvironmentFailed, *, by_policy: bool) -> None:
         late = isinstance(failure, EnvironmentTimedOut)

@@ -13,7 +13,7 @@ from rolltree.chat.template import Chat
 from rolltree.chat.transcript import Transcript
 from rolltree.config.rollout import ContextConfig, RolloutConfig
 from rolltree.envs.hosting import EnvironmentFailed, HostedEnvironment
-from rolltree.envs.protocol import Observation
+from rolltree.envs.protocol import LearnedReward, Observation
 from rolltree.envs.queueing import when_available
 from rolltree.envs.registry import EnvFactory
 from rolltree.envs.tools import validate_tool_call
@@ -51,6 +51,7 @@ class RolloutSetup:
     summariser: tuple[TurnSampler, Chat, int] | None = None
     """Another model that writes summaries, with its chat and the size of its window."""
     deterministic: bool = False
+    learned_reward: LearnedReward | None = None
     watch: Callable[[Observation], None] = lambda _: None
     """Is shown each observation."""
     play: Callable[["RolloutSetup", TurnSampler, Rollout], Awaitable[None]] = play_environment

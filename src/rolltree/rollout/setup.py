@@ -28,12 +28,12 @@ _CONDENSERS = {
 
 def prepare_setup(config: Config) -> Callable[[Chat, int | None], RolloutSetup]:
     """Check the environment now. The result takes the model's chat and window, once loaded."""
-    parts = {}
+    parts, hook = {}, config.model_hook
     for part_name, part in config.environments.items():
         with naming_part(part_name):
-            if part_name and model_hook(part.env):
-                raise InputError("env.name: a robot has a model of its own, and cannot be mixed.")
             parts[part_name] = environment_setup(part.env)
+            if hook and not model_hook(part.env):
+                raise InputError("env.name: it is no robot, and robots mix only with robots.")
     name = config.context.condenser
     if isinstance(name, str) and name not in _CONDENSERS and ":" not in name:
         hint = did_you_mean(name, _CONDENSERS) or f" Use {', '.join(_CONDENSERS)} or file.py:name."
@@ -51,6 +51,13 @@ def prepare_setup(config: Config) -> Callable[[Chat, int | None], RolloutSetup]:
                 f"prompt in a window of {size} tokens."
             )
         summariser = (writer, chat, max(size, DEFAULT_WINDOW)) if writer else _summariser(config)
+        bound, reward = parts, None
+        if hook:
+            reward = hook.learned_reward(config)
+            bound = {
+                key: own | {"factory": hook.bind_model(own["factory"], config, chat, reward)}
+                for key, own in parts.items()
+            }
         shared = RolloutSetup(
             chat=chat,
             rollout=config.rollout,
@@ -59,16 +66,12 @@ def prepare_setup(config: Config) -> Callable[[Chat, int | None], RolloutSetup]:
             condenser=condenser,
             summariser=summariser,
             deterministic=config.deterministic,
-            **next(iter(parts.values())),
+            learned_reward=reward,
+            **next(iter(bound.values())),
         )
         if config.mixture:
-            return replace(shared, mixture={n: replace(shared, **own) for n, own in parts.items()})
-        hook = model_hook(config.env)
-        return (
-            replace(shared, factory=hook.bind_model(shared.factory, config, chat))
-            if hook
-            else shared
-        )
+            return replace(shared, mixture={n: replace(shared, **own) for n, own in bound.items()})
+        return shared
 
     return setup
 

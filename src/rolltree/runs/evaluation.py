@@ -23,6 +23,7 @@ from rolltree.errors import InputError
 from rolltree.evaluator import Evaluator
 from rolltree.progress import Progress
 from rolltree.rollout.endpoint import EndpointSampler
+from rolltree.rollout.runner import RolloutSetup
 from rolltree.rollout.setup import PolicyName
 from rolltree.rollout.tasks import TaskPlan, plan_evaluation
 from rolltree.rollout.trained_tasks import read_trained_tasks
@@ -99,8 +100,7 @@ def evaluate(
         ranks.on_rank_zero(partial(folder.write_json, "summary.json", metrics))
         if video and evaluator.setup:
             progress.begin("Filming")
-            robot: Any = evaluator.setup.factory()
-            ranks.on_rank_zero(lambda: robot.film(next(iter(folder.episodes)), Path(video)))
+            ranks.on_rank_zero(partial(_film, evaluator.setup, folder, Path(video)))
         if by is not None:
             metrics["by"] = ranks.on_rank_zero(lambda: breakdown(by, *read_tasks(folder.path)))
         return metrics
@@ -149,6 +149,12 @@ def _check_has_column(plan: TaskPlan, column: str) -> None:
             if column in (known := known | dict(flatten(task.columns)).keys()):
                 return
     check_column(column, known)
+
+
+def _film(setup: RolloutSetup, folder: RunFolder, path: Path) -> None:
+    episode = next(iter(folder.episodes))
+    robot: Any = setup.mixture.get(episode.environment, setup).factory()
+    robot.film(episode, path)
 
 
 def _check_can_film(config: Config, path: Path) -> None:

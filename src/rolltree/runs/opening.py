@@ -8,7 +8,6 @@ from pathlib import Path
 
 from rolltree._util.interrupts import deferred_interrupts
 from rolltree.config import Config
-from rolltree.envs.registry import model_hook
 from rolltree.errors import RunError
 from rolltree.learner import Learner
 from rolltree.progress import Progress
@@ -72,7 +71,7 @@ def _start(
         model = config.model.model_copy(
             update={"name": stack.enter_context(as_model(config.model.name))}
         )
-    if (hook := model_hook(config.env)) and not examples:
+    if (hook := config.model_hook) and not examples:
         # Rank 0 goes first, and leaves the model to start from in the folder.
         for its_turn in (ranks.is_main, not ranks.is_main):
             with ranks.propagate_errors():

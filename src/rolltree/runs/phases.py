@@ -151,7 +151,7 @@ def build_phases(
         given = [rate for rate in rates if rate is not None]
 
         def rate(step: int) -> float:
-            return given[0] if given else learner.default_rate(step, algorithm)
+            return given[0] if given else learner.default_rate(step, algorithm, len(steps))
 
         return Phase(algorithm, steps, source, rate, train.schedule, train.lr_warmup_steps)
 

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from rolltree._util.files import atomic, discard
+from rolltree.envs.protocol import LearnedReward
 from rolltree.errors import InputError, describe
 from rolltree.rollout.adaptive import AdaptiveState
 from rolltree.rollout.adaptive_store import write_state
@@ -22,7 +23,13 @@ FORMAT_VERSION = 1
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def save_checkpoint(trainer: Trainer, folder: Path, step: int, adaptive: AdaptiveState) -> None:
+def save_checkpoint(
+    trainer: Trainer,
+    folder: Path,
+    step: int,
+    adaptive: AdaptiveState,
+    reward: LearnedReward | None = None,
+) -> None:
     tensors = {f"reference/{name}": value for name, value in trainer.reference.items()}
     for name, weight in trainer.weights.items():
         tensors[f"weights/{name}"] = weight
@@ -39,6 +46,8 @@ def save_checkpoint(trainer: Trainer, folder: Path, step: int, adaptive: Adaptiv
             (scratch / "state.json").write_text(json.dumps(state), encoding="utf-8")
             if adaptive != AdaptiveState():
                 write_state(adaptive, scratch)
+            if reward:
+                reward.save(scratch, step)
 
     trainer.ranks.on_rank_zero(write)
 

@@ -9,6 +9,11 @@ if TYPE_CHECKING:
 
 _LARGE_WEIGHTS, _FULL_RATE_STEPS = 0.18, 20
 _SAMPLED_LAYERS = 15
+_SCRATCH_WIDTH = 160
+
+
+def is_from_scratch(policy: "Policy") -> bool:
+    return getattr(policy.config, "from_scratch", False)
 
 
 def model_factor(policy: "Policy") -> float:
@@ -18,6 +23,8 @@ def model_factor(policy: "Policy") -> float:
     import torch
     from peft.utils.integrations import dequantize_module_weight
 
+    if is_from_scratch(policy):  # It has no pretraining to preserve.
+        return _SCRATCH_WIDTH / policy.config.hidden_size
     layers = [
         module
         for name, module in policy.decoder.named_modules()

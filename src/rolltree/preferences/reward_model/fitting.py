@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from rolltree.preferences.reward_model import RewardModel, RewardReport, storage
 from rolltree.preferences.reward_model.encoders import CACHE_GB, FeatureCache
 from rolltree.preferences.reward_model.evaluation import score_footage
 from rolltree.preferences.reward_model.head import COMPONENTS, Head, Outputs
+from rolltree.preferences.reward_model.known import Known
 from rolltree.progress import Track, untracked
 
 MAX_FEATURE_BYTES = 2**33
@@ -29,6 +31,9 @@ _BATCH_PAIRS = 8
 _BATCH_SINGLES = 8
 _CALIBRATION_FRAMES = 256
 _WARMUP_STEPS = 30
+_REFIT_STEPS, _REFIT_RATE = 40, 2e-3
+# Of the new trajectories, and of all that the model knows.
+_REFIT_BATCH = (6, 18)
 
 log = logging.getLogger(__name__)
 
@@ -146,18 +151,38 @@ def train_reward_model(
         features = FeatureCache(model.encoder, cache, cache_gb)
         texts = torch.stack([model.text_encoder(task) for task in settings.tasks])
         inputs, targets = _encode(training, model, features, texts, track)
-        optimizer = torch.optim.AdamW(model.head.parameters(), learning_rate, weight_decay=0.1)
-        for step in track(range(steps), "training"):
-            rate = learning_rate * min((step + 1) / _WARMUP_STEPS, 1 - step / steps)
+
+        def loss() -> Tensor:
             rows = _draw_batch(pairs, len(inputs))
-            loss = _loss(model.head, inputs[rows], texts, targets.take(rows), mismatch)
-            _update(optimizer, loss, rate)
+            return _loss(model.head, inputs[rows], texts, targets.take(rows), mismatch)
+
+        _descend(model.head, loss, steps, learning_rate, track)
+        told = torch.nonzero(~targets.success.isnan())[:, 0]
+        rows = told[torch.randperm(len(told))[: model.known.room // 4]]
+        model.known = Known(inputs[rows], texts[targets.task[rows]], targets.success[rows])
     testing, report = footage.only(held, "in the training split"), None
     if testing.grades.has_pairs():
         report = score_footage(testing, model, features, track)
     elif held.any():
         log.warning("No two held-out trajectories make a pair, so they are not scored.")
     return RewardFit(model, len(training), footage.grades.skipped, features.encoded, report)
+
+
+def refitted(model: RewardModel, new: Known, seed: int) -> RewardModel:
+    """A copy that has also learnt which of these succeed. It goes over what it knew as well."""
+    model, random = model.with_own_head(), torch.Generator().manual_seed(seed)
+    model.known = model.known.followed_by(new)
+
+    def loss() -> Tensor:
+        batches = (
+            side.take(torch.randint(len(side.clips), (size,), generator=random))
+            for side, size in zip((new, model.known), _REFIT_BATCH, strict=True)
+        )
+        batch = Known.joined(batches)
+        return _cross_entropy(model.success_logits(batch), batch.success)
+
+    _descend(model.head, loss, min(_REFIT_STEPS + 3 * len(new.clips), 1000), _REFIT_RATE)
+    return model
 
 
 def _draw_pairs(grades: Grades, count: int, seed: int) -> Tensor:
@@ -211,12 +236,16 @@ def _loss(head: Head, inputs: Tensor, texts: Tensor, targets: Targets, mismatch:
     return loss + mismatch_loss(own, head(embedded, texts[other]), other, targets) / 2
 
 
-def _update(optimizer: torch.optim.Optimizer, loss: Tensor, rate: float) -> None:
-    if not loss.isfinite():
-        raise RunError(f"The loss became {loss.item()}. Lower --learning-rate.")
+def _descend(
+    head: Head, next_loss: Callable[[], Tensor], steps: int, rate: float, track: Track = untracked
+) -> None:
+    optimizer = torch.optim.AdamW(head.parameters(), rate, weight_decay=0.1)
     [group] = optimizer.param_groups
-    group["lr"] = rate
-    optimizer.zero_grad()
-    loss.backward()
-    torch.nn.utils.clip_grad_norm_(group["params"], 1.0)
-    optimizer.step()
+    for step in track(range(steps), "training"):
+        if not (loss := next_loss()).isfinite():
+            raise RunError(f"The loss became {loss.item()}. Lower --learning-rate.")
+        group["lr"] = rate * min((step + 1) / _WARMUP_STEPS, 1 - step / steps)
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(group["params"], 1.0)
+        optimizer.step()

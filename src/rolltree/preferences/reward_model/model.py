@@ -1,5 +1,6 @@
 """The reward model: two frozen encoders and a small head."""
 
+import copy
 import functools
 import logging
 import os
@@ -19,7 +20,8 @@ from rolltree.datasets.video import Frame
 from rolltree.errors import InputError, describe
 from rolltree.preferences.reward_model import storage
 from rolltree.preferences.reward_model.encoders import FrameEncoder, TextEncoder
-from rolltree.preferences.reward_model.head import Head
+from rolltree.preferences.reward_model.head import COMPONENTS, Head
+from rolltree.preferences.reward_model.known import Known
 
 _WARNINGS = 5
 
@@ -51,8 +53,11 @@ class RewardModel:
         self.encoder = FrameEncoder(place(settings.encoder), settings.image_size, settings.layers)
         self.text_encoder = TextEncoder(place(settings.text_encoder))
         self.head = Head(self.encoder.grid, len(self.encoder.probe), len(self.text_encoder.probe))
+        clip = (self.frames, self.encoder.grid, self.encoder.grid, COMPONENTS)
+        texts = torch.empty(0, len(self.text_encoder.probe))
+        self.known = Known(torch.empty(0, *clip, dtype=torch.float16), texts, torch.empty(0))
         self._embed = functools.lru_cache(4096)(self.text_encoder)
-        self._known, self._warned = frozenset(self.tasks), set[str]()
+        self._trained_on, self._warned = frozenset(self.tasks), set[str]()
         # transformers makes no promise about threads, and one pass already uses every core.
         self._lock = threading.RLock()
 
@@ -64,6 +69,11 @@ class RewardModel:
         # The head's discarded first weights must not shift the random numbers of a run.
         with torch.random.fork_rng(devices=[]):
             model = cls(settings, folder)
+        return model.with_weights(tensors, folder)
+
+    def with_weights(self, tensors: dict[str, Tensor], folder: Path) -> Self:
+        """A copy with the `weights` that were saved in `folder`. It shares the encoders."""
+        model, settings = self.with_own_head(), self.settings
         for role, probe in model._probes().items():
             saved = tensors.pop(role, torch.empty(0))
             if saved.shape != probe.shape or (saved - probe).norm() > 0.02 * saved.norm():
@@ -72,13 +82,27 @@ class RewardModel:
                     f"model was trained on. Name the original {role} in {storage.SETTINGS}."
                 )
         try:
+            # Format 1 holds no trajectories.
+            none = self.known.take([])
+            known = (tensors.pop(f"known.{name}", rows) for name, rows in none._asdict().items())
+            model.known = none.followed_by(Known(*known))
             model.head.load_state_dict(tensors)
-        except RuntimeError as error:
+        except (RuntimeError, IndexError) as error:
             raise InputError(f"{folder}: its weights do not fit: {describe(error):.300}") from error
         return model
 
+    def with_own_head(self) -> Self:
+        model = copy.copy(self)
+        model.head = copy.deepcopy(self.head)
+        return model
+
+    def weights(self) -> dict[str, Tensor]:
+        known = {f"known.{name}": rows for name, rows in self.known._asdict().items()}
+        tensors = self.head.state_dict() | self._probes() | known
+        return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        storage.save(Path(folder), self.settings, self.head.state_dict() | self._probes())
+        storage.save(Path(folder), self.settings, self.weights())
 
     def predict(self, task: str, frames: Sequence[Frame]) -> Prediction:
         """Judge a trajectory of any length, by evenly spaced frames that end with its last."""
@@ -95,12 +119,23 @@ class RewardModel:
             tuple(progress[0].sigmoid().tolist()), success.sigmoid().item(), score.item()
         )
 
+    def look(self, task: str, frames: Sequence[Frame], success: float) -> Known:
+        """One trajectory, as the head reads it."""
+        clip = sample_frames(frames, self.frames)
+        with self._lock:
+            compressed = self.head.compress(self.encoder(clip.frames))
+        return Known(compressed[None], self._text(task)[None], torch.tensor([success]))
+
+    def success_logits(self, trajectories: Known) -> Tensor:
+        return self.head(self.head.embed(trajectories.clips), trajectories.texts).success
+
     def _text(self, task: str) -> Tensor:
         if not (isinstance(task, str) and task.strip()):
             raise InputError(f"A reward model needs the task's text, not {task!r:.60}.")
         task = " ".join(unicodedata.normalize("NFC", task).split())
         with self._lock:
-            if not (task in self._known or task in self._warned) and len(self._warned) < _WARNINGS:
+            is_new = not (task in self._trained_on or task in self._warned)
+            if is_new and len(self._warned) < _WARNINGS:
                 self._warned.add(task)
                 log.warning(
                     "The reward model was not trained on the task %s, and may misjudge it. "

@@ -17,7 +17,7 @@ from rolltree.errors import InputError, describe
 
 SETTINGS = "reward_model.json"
 WEIGHTS = "reward_model.safetensors"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 2**28
 
 
@@ -42,7 +42,7 @@ def save(folder: Path, settings: Settings, tensors: dict[str, Tensor]) -> None:
     earlier = json_has(folder / SETTINGS, "format_version", "weights_sha256")
     for name in (SETTINGS, WEIGHTS):
         check_output(folder / name, lambda _: earlier)
-    weights = safetensors.torch.save({name: t.contiguous() for name, t in tensors.items()})
+    weights = safetensors.torch.save(tensors)
     document = {
         "format_version": VERSION,
         "settings": settings.model_dump(),
@@ -59,10 +59,10 @@ def load(folder: Path) -> tuple[Settings, dict[str, Tensor]]:
     text, weights = _read(folder / SETTINGS), _read(folder / WEIGHTS)
     try:
         document = json.loads(text)
-        if document["format_version"] != VERSION:
+        if document["format_version"] not in (1, VERSION):
             raise InputError(
                 f"it has format version {document['format_version']}, "
-                f"and this rolltree reads version {VERSION}. Upgrade rolltree."
+                f"and this rolltree reads up to version {VERSION}. Upgrade rolltree."
             )
         if hashlib.sha256(weights).hexdigest() != document["weights_sha256"]:
             raise InputError(f"{WEIGHTS} is damaged, or was saved with another {SETTINGS}.")
