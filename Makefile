@@ -70,10 +70,12 @@ test-oldest: .venv-oldest/.installed
 	$(INSTALL_OLDEST) --no-deps $$(grep '^trl==' requirements-dev.txt)
 	touch $@
 
-# Tests that take minutes: two ranks in full, twenty kills, a real chat server, verl on Ray.
+# Tests that take minutes: two ranks in full, twenty kills, a real chat server, verl on Ray, and
+# every family on the pretend GPU.
 test-slow: setup .venv-verl/.installed
 	ROLLTREE_SLOW=1 $(OFFLINE) $(BIN)/pytest tests/training/test_ranks.py \
-		tests/runs/test_crashes.py tests/rollout/test_endpoint.py tests/interop/test_verl_loop.py
+		tests/runs/test_crashes.py tests/rollout/test_endpoint.py tests/interop/test_verl_loop.py \
+		tests/models/test_pretend_gpu.py
 
 test-vllm: setup .venv-vllm/.installed
 	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct \

@@ -19,7 +19,7 @@ FAILED_COMPLETIONS = [
 
 
 @contextmanager
-def answering(answer):
+def answering(answer, port=0):
     """`answer(path, body, headers)` returns a status, a reply and any headers. Yields the URL."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -42,7 +42,7 @@ def answering(answer):
     class Server(ThreadingHTTPServer):
         request_queue_size = 128
 
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

@@ -85,7 +85,7 @@ class Learner(Evaluator):
             from rolltree.training.teacher import Teacher
             from rolltree.training.trainer import Trainer
 
-            if config.vllm.urls or self._policy.compute_dtype.itemsize < 4:
+            if config.vllm.in_use or self._policy.compute_dtype.itemsize < 4:
                 algorithm = train.build_algorithm(importance_cap=_IMPORTANCE_CAP)
             self.algorithm = algorithm
             """The config's, as `train` runs it."""

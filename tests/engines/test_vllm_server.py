@@ -7,9 +7,11 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import launching
+import psutil
 import pytest
 import tiny
 import transformers
@@ -161,6 +163,16 @@ def test_three_steps_match_the_trainer_through_a_restart(smol, config, tmp_path)
     base = tiny.load_policy(tiny.ModelConfig(), training=False)
     stale = tiny.plain_logprobs(base, last.sessions[0])[0]
     assert (stale - tiny.recorded_logprobs(last.sessions[0])).abs().max() > 0.05
+
+
+def test_rolltree_starts_and_ends_a_server_of_its_own(small, config, tmp_path, monkeypatch):
+    for name in ("VLLM_CPU_KVCACHE_SPACE", "VLLM_CPU_OMP_THREADS_BIND", "GLOO_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, ENVIRONMENT[name])
+    nobody = SimpleNamespace(url=[], model=str(small))
+    train(config(nobody, vllm__colocate=PYTHON.parents[1], model__lora_rank=4), tmp_path / "own")
+    assert len(exact_metrics(tmp_path / "own")) == 3
+    children = psutil.Process().children(recursive=True)
+    assert not any("--max-lora-rank" in child.cmdline() for child in children)
 
 
 def test_restricted_turns_match_the_trainer(server, config, tmp_path):

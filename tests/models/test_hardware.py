@@ -275,8 +275,7 @@ def test_decoding_as_on_a_gpu_sends_only_new_slots_and_waits_once(model_folder, 
 
 def test_batches_and_the_cache_grow_with_a_gpus_memory(model_folder, monkeypatch):
     def sizes(spare):
-        for module in (policies, runners):
-            monkeypatch.setattr(module, "spare_bytes", lambda _: spare)
+        monkeypatch.setattr(policies, "spare_bytes", lambda _: spare)
         engine = LocalEngine(policy := tiny.load(model_folder()))
         engine.generate_now(Request("a", CONTEXT, 0, 1.0, 2))
         return policy.batch_tokens, engine.runner.index.capacity
@@ -284,7 +283,7 @@ def test_batches_and_the_cache_grow_with_a_gpus_memory(model_folder, monkeypatch
     # A token has 2 layers of keys and values, each 2 heads of 8 floats: 256 bytes.
     assert sizes(None) == (1024, 2**31 // 256)
     assert sizes(2**22) == (256, 2**21 // 256)
-    assert sizes(2**26) == (7168, 2**25 // 256)
+    assert sizes(2**26) == (5888, 2**25 // 256)
     assert sizes(2**36)[0] == 16_384
 
 
@@ -292,7 +291,7 @@ def test_batches_and_the_cache_grow_with_a_gpus_memory(model_folder, monkeypatch
     ("call", "key"),
     [
         ("sample", "rollout.cache_mb"),
-        ("train", "train.micro_batch_tokens below 1024"),
+        ("train", "Not even 32 tokens at a time fit. `rolltree plan`"),
         ("step", "model.lora_rank"),
     ],
 )
@@ -320,7 +319,7 @@ def test_the_gpu_benchmark_runs_tiny_and_offline():
     )
     assert done.returncode == 0, done.stdout + done.stderr
     results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"')]
-    assert [result.get("passed") for result in results[:2]] == [True, True]
+    assert [result.get("passed") for result in results[:6]] == [True] * 6
     assert results[0]["gradient"] < 1e-4 < results[1]["gradient"]
-    assert all(result["step_seconds"] > 0 for result in results[2:])
-    assert len(results) == 4 + bool(importlib.util.find_spec("trl"))
+    assert all(result["step_seconds"] > 0 for result in results if "time" in result["job"])
+    assert len(results) == 12 + bool(importlib.util.find_spec("trl"))

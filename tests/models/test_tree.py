@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rolltree.episodes import Origin, Span
-from rolltree.models.microbatches import plan
+from rolltree.models.microbatches import plan, plan_long
 from rolltree.models.tree import Row, Tree, distinct_tokens
 
 token_rows = st.lists(
@@ -47,6 +47,18 @@ def test_passes_cover_every_token_once_within_the_budget(lists, budget, shared):
     for work in plan([Row.of_text(tokens) for tokens in lists], budget, prefixes=shared):
         assert shared or not work.children
         walk(work, 0)
+    assert covered == lists
+
+
+@given(token_rows, st.integers(1, 20))
+def test_long_rows_are_cut_into_pieces_within_the_budget(lists, budget):
+    covered, works = [[] for _ in lists], plan_long([Row.of_text(x) for x in lists], budget)
+    while works:
+        work, *works = works
+        assert 0 < work.tokens <= budget
+        for i in work.rows:
+            covered[i] += lists[i][work.start : work.stop]
+        works = [*work.children, *works]
     assert covered == lists
 
 

@@ -10,6 +10,7 @@ _OTHERS_NAMES = {
     "model.lora_alpha": "alpha",
     "model.dtype": "torch_dtype model_dtype",
     "model.compute_dtype": "bf16 fp16 mixed_precision",
+    "model.quantize": "load_in_4bit quantization_config bnb_4bit_quant_type qlora",
     "model.template_options": "chat_template_kwargs apply_chat_template_kwargs enable_thinking",
     "model.chat_template": "chat_template_path custom_chat_template",
     "env.name": "environment_factory",
@@ -50,6 +51,7 @@ _OTHERS_NAMES = {
     "train.importance_cap": "vllm_importance_sampling_clip_max rollout_is_threshold",
     "eval.samples": "num_generations_eval",
     "vllm.urls": "use_vllm vllm_server_base_url vllm_server_host",
+    "vllm.colocate": "vllm_mode vllm_enable_sleep_mode",
     "deterministic": "full_determinism",
 }
 

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from rolltree.cli import actions, check, compare, environments, hosting, pairs, reward, runs
+from rolltree.cli import actions, check, compare, environments, hosting, pairs, plan, reward, runs
 from rolltree.errors import RolltreeError
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(environments.init)
+app.command()(plan.plan)
 app.command("train")(runs.train)
 app.command("eval")(runs.evaluate)
 app.command()(compare.compare)

@@ -11,7 +11,7 @@ DATA = ("env.data", "env.eval_data", "train.data")
 FILES = (*DATA, "env.corpus", "model.chat_template", "model.response_template")
 MODELS = ("model.name", "context.summary_model", "robot.reward_model", "train.teacher_model")
 CODE = (*CODE_KEYS, "env.task", "env.expert")
-_ALL = (*FILES, *MODELS, *CODE, "env.folder")
+_ALL = (*FILES, *MODELS, *CODE, "env.folder", "vllm.colocate")
 
 Change = Callable[[str, str], str]
 """From a key and a path that it holds to the path to put there."""

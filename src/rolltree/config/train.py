@@ -49,8 +49,8 @@ class _LoopKeys(Section):
     max_grad_norm: float = Field(default=1.0, gt=0)
     """The gradient is scaled down to this norm."""
     micro_batch_tokens: Annotated[int | None, MAY_CHANGE] = Field(default=None, ge=1)
-    """Distinct tokens for each backward pass. A longer row goes alone, with checkpointing. By
-    default 1,024, or on a GPU what half of its free memory holds."""
+    """Distinct tokens whose activations exist at a time; [longer rows](scaling.md#one-gpu) run too.
+    By default 1,024, or on a GPU what half of its free memory holds."""
     reuse_mb: Annotated[float | None, MAY_CHANGE] = Field(default=None, ge=0)
     """LoRA on a CPU: the memory in which sampling keeps its products' outputs, so that the update
     need not compute them again. By default a quarter of what the weights leave. With 0, the

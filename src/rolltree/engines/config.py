@@ -25,6 +25,9 @@ _Url = Annotated[str, AfterValidator(_checked)]
 class VllmConfig(Section):
     urls: Annotated[list[_Url], BeforeValidator(_listed), MAY_CHANGE] = Field(default=[])
     """vLLM servers to sample from, as a list or with commas. Without any, the trainer samples."""
+    colocate: Annotated[bool | str, MAY_CHANGE] = False
+    """Start vLLM on the trainer's GPU, from this virtual environment or Python. `true` is
+    rolltree's own. Each gives up its memory while the other works."""
     ahead: int = Field(default=0, ge=0, le=64)
     """GRPO: sample this many steps ahead of training, with weights that are as many steps old."""
     key_variable: Annotated[str | None, MAY_CHANGE] = None
@@ -35,6 +38,10 @@ class VllmConfig(Section):
     """The time for one request."""
     retry_seconds: Annotated[float, MAY_CHANGE] = Field(default=300, ge=0)
     """How long to go on trying a server that is down. The run then stops, with a checkpoint."""
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.urls or self.colocate)
 
 
 class EndpointConfig(Section):

@@ -1,8 +1,9 @@
 """Continuous batching on the model that is being trained."""
 
 import asyncio
+import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -13,10 +14,12 @@ from rolltree.engines.protocol import Request
 from rolltree.engines.runners import PaddedRunner, TreeRunner
 from rolltree.engines.turn import Generation, sample
 from rolltree.episodes.record import Span
-from rolltree.models.hardware import within_memory
+from rolltree.models.hardware import OutOfMemory, within_memory
 from rolltree.models.layers import Forwards, overriding
 from rolltree.models.packed import fast_layers
 from rolltree.models.policy import Policy
+
+log = logging.getLogger(__name__)
 
 # A forward pass costs much the same for any batch size, so wait briefly for quick tools.
 _BATCH_WAIT_SECONDS = 0.03
@@ -25,7 +28,8 @@ _BATCH_WAIT_SECONDS = 0.03
 _LOOP_ROUNDS = 8
 # Draft tokens for one turn and for a batch. Each needs logits, so large batches draft less.
 _DRAFT_TOKENS, _BATCH_DRAFT_TOKENS = 24, 192
-_MEMORY_ADVICE = "Set a lower rollout.cache_mb or rollout.max_concurrent"
+_MEMORY_ADVICE = "Set a lower rollout.cache_mb or context.max_tokens"
+_SMALLEST_SHARE = 1 / 64
 
 
 class LocalEngine:
@@ -41,6 +45,10 @@ class LocalEngine:
         self._policy, self._lockstep = policy, lockstep
         self.runner = TreeRunner(policy, cache_mb) if policy.on_tree else PaddedRunner(policy)
         self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.passes: Counter[str] = Counter()
+        # A recurrent state cannot be taken back to where a draft went wrong. On MPS each length
+        # of draft would be a new shape, which takes memory for good.
+        self._may_draft = not policy.recurrent_layers and policy.device.type != "mps"
         self._packed: Forwards | None = None
         self._drafts = NgramDrafter()
         self._episodes: set[str] = set()
@@ -126,11 +134,27 @@ class LocalEngine:
                 self._turns.pop(turn).set_result(None)
                 self._wait_until = time.monotonic() + _BATCH_WAIT_SECONDS
 
-    @torch.inference_mode()
     def _forward(self, turns: list[Generation]) -> list[Generation]:
+        """If memory runs out, the turns go on from their tokens, with half the cache and pass."""
+        runner, share = self.runner, self.runner.share
+        while True:
+            try:
+                ready = self._pass(turns)
+                break
+            except OutOfMemory:
+                runner.clear()
+                if self._policy.deterministic or runner.share <= _SMALLEST_SHARE:
+                    runner.share = share
+                    raise
+            runner.share /= 2
+        if runner.share < share:
+            log.warning(f"The device ran out of memory, so sampling now takes {runner.share:.0%}.")
+        return ready
+
+    @torch.inference_mode()
+    def _pass(self, turns: list[Generation]) -> list[Generation]:
         started, before = time.perf_counter(), self.runner.computed_tokens
-        # A recurrent state cannot be taken back to where a draft went wrong.
-        for turn in turns if self._policy.on_tree and not self._policy.recurrent_layers else ():
+        for turn in turns if self._policy.on_tree and self._may_draft else ():
             turn.propose(self._drafts, min(_DRAFT_TOKENS, _BATCH_DRAFT_TOKENS // len(turns)))
         decoded = sum(1 + len(turn.draft) for turn in turns)
         with within_memory(_MEMORY_ADVICE), overriding(self._forwards()):
@@ -139,6 +163,7 @@ class LocalEngine:
                 sample(self._policy, ready, states, index, self._drafts)
         kind = "prefill" if self.runner.computed_tokens - before > decoded else "decode"
         self.seconds[kind] += time.perf_counter() - started
+        self.passes[kind] += 1
         return ready
 
     def _forwards(self) -> Forwards:

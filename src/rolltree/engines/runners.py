@@ -12,7 +12,7 @@ from torch import Tensor
 from rolltree.engines.cache import KVCache, Node, PrefixIndex, SlotTable, StateCache
 from rolltree.engines.turn import Generation
 from rolltree.errors import RunError
-from rolltree.models.hardware import spare_bytes
+from rolltree.models.kernels import KEYS_STEP
 from rolltree.models.packed import fast_layers
 from rolltree.models.padded import PaddedBatch
 from rolltree.models.policy import Policy
@@ -60,6 +60,8 @@ class _ForwardBatch:
 class TreeRunner:
     def __init__(self, policy: Policy, cache_mb: float | None) -> None:
         self._policy, self._cache_mb = policy, cache_mb
+        self.share = 1.0
+        """Of the usual sizes of the cache and of a pass. It falls when memory runs out."""
         self.computed_tokens = 0
         self.for_update = False
         """Keep the products' outputs, and each episode's prompt after its end."""
@@ -82,9 +84,13 @@ class TreeRunner:
         states, and the rows of those that they sample from.
         """
         batch, admitting = _ForwardBatch(), True
-        most = self._policy.batch_tokens
+        most = int(self._policy.batch_tokens * self.share)
         long: list[tuple[Generation, int]] = []
         self._running = {turn: self._running[turn] for turn in turns if turn in self._running}
+        if self._policy.device.type != "cpu":
+            # A group's turns go side by side, so that attention reads their prompt's keys once.
+            running = sorted(self._running, key=lambda turn: turn.request.episode_id)
+            turns = [*running, *(turn for turn in turns if turn not in self._running)]
         for turn in turns:
             budget = most - len(batch.index_of)
             if turn not in self._running:
@@ -144,13 +150,13 @@ class TreeRunner:
     def _admit(self, turn: Generation, batch: _ForwardBatch) -> bool:
         """Start a turn only if all the turns under way can then finish within the memory limit."""
         if not self.index.capacity:
-            spare = spare_bytes(self._policy.device)
+            spare = self._policy.spare_bytes()
             default = _DEFAULT_CACHE_MB << 20 if spare is None else spare // 2
-            size = int(self._cache_mb * 2**20 if self._cache_mb else default)
+            size = int(self.share * (self._cache_mb * 2**20 if self._cache_mb else default))
             token_bytes, state_bytes = self._sizes
             self.states.capacity = max(1, size // 2 // state_bytes) if state_bytes else sys.maxsize
             self.index.capacity = (size // 2 if state_bytes else size) // token_bytes
-        if self._cache_mb is None:
+        if self._cache_mb is None or self.share < 1:
             self.index.capacity = max(self.index.capacity, turn.max_length)
         if turn.max_length > self.index.capacity:
             raise RunError(
@@ -214,7 +220,8 @@ class TreeRunner:
         store = partial(self.kv_cache.write, policy.tensor(list(batch.index_of)), size)
         self._table.flush()
         longest = max(len(branch.path) for branch in batch.branches)
-        paths = partial(self._table.read, batch.table_rows, longest)
+        padding = -longest % KEYS_STEP.get(policy.device.type, 1)
+        paths = partial(self._table.read, batch.table_rows, longest + padding)
         # On a CPU, gathering each path pays only where the paths have little in common.
         copies = longest * len(batch.branches) / (self.index.capacity - self.index.room)
         gathers = policy.device.type != "cpu" or (
@@ -245,7 +252,7 @@ class PaddedRunner:
     """For a model that cannot take a tree. It finishes one batch of turns, and then the next."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        self._policy, self.share = policy, 1.0
         self.computed_tokens = 0
         self.for_update = False
         self._batch: PaddedBatch | None = None
@@ -283,7 +290,7 @@ class PaddedRunner:
             more = [*chosen, turn]
             read = len(prompts) * max(len(other.row) for other in more) / _PADDED_PREFILL
             held = len(more) * max(other.max_length for other in more) / _PADDED_CACHE
-            if chosen and max(read, held) > policy.batch_tokens:
+            if chosen and max(read, held) > policy.batch_tokens * self.share:
                 break
             chosen = more
         return chosen

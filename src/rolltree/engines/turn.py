@@ -161,7 +161,10 @@ def sample(
         # The only wait for the device. Ids of up to 2**24 are exact in float32.
         tokens, values, totals = torch.cat([x.float() for x in found], 1).T.tolist()
         if not math.isfinite(sum(totals)):
-            raise RunError("the model's logits are not finite. Try a lower train.learning_rate.")
+            wider = ", or model.compute_dtype=float32" * (policy.compute_dtype == torch.float16)
+            raise RunError(
+                f"the model's logits are not finite. Try a lower train.learning_rate{wider}."
+            )
         drawn |= zip(members, zip(map(int, tokens), values, strict=True), strict=True)
     results = (drawn[at] for at in range(len(pending)))
     for turn in turns:

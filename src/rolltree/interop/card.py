@@ -19,6 +19,7 @@ from rolltree._util.settings import describes_object, flatten
 from rolltree.config import Config, known_keys, paths
 from rolltree.config.stored import stored_config
 from rolltree.errors import InputError
+from rolltree.models.config import QUANTIZATION_RECORD
 from rolltree.rollout.scores import coverage
 
 Library = Literal["transformers", "peft", "gguf"]
@@ -41,6 +42,8 @@ def write_card(folder: Path, weights: Path, run: Path | None, library: Library) 
     data = ModelCardData(base_model=base, library_name=library, tags=["rolltree"])
     origin = f"[{base}](https://huggingface.co/{base})" if base else "a local model"
     lines = [f"# {base.rpartition('/')[2] if base else 'A model'}, trained with rolltree", ""]
+    if (weights / QUANTIZATION_RECORD).is_file() or (run and stored_config(run).model.quantize):
+        origin += ", quantised to 4 bits" + (" and dequantised to merge" * (library != "peft"))
     lines += [f"{'A LoRA adapter for' if library == 'peft' else 'Trained from'} {origin}.", ""]
     if run:
         config = stored_config(run)

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 def export_model(source: Path, out: Path, dtype: Literal["float32", "bfloat16"]) -> None:
     """`source` is a run, a model or a checkpoint in one, or any folder with a model or adapter."""
     check_new_folder(out)
-    policy, run = load_trained(source)
+    policy, run = load_trained(source, dequantize=True)
     model = merged(policy)
     model.generation_config.eos_token_id = list(policy.chat.stop_ids)
     for weight in model.parameters():
@@ -54,7 +54,7 @@ def merged(policy: Policy) -> Any:
     return merge_adapter(policy.network) if policy.has_adapter else policy.network
 
 
-def load_trained(source: Path) -> tuple[Policy, Path | None]:
+def load_trained(source: Path, *, dequantize: bool = False) -> tuple[Policy, Path | None]:
     """The model on the CPU, and the run that it lies in."""
     weights = weights_in(source)
     run = next((folder for folder in weights.resolve().parents[:2] if is_run(folder)), None)
@@ -64,13 +64,15 @@ def load_trained(source: Path) -> tuple[Policy, Path | None]:
     if not (weights / "state.json").is_file():
         # The folder has the templates that the run used, and their files may be gone by now.
         settings |= {"name": str(weights), "chat_template": None, "response_template": None}
-        policy = load_on_host(ModelConfig(**settings), seed=0, training=False)
+        policy = load_on_host(
+            ModelConfig(**settings), seed=0, training=False, dequantize=dequantize
+        )
     elif run is None:
         raise InputError(f"{source}: a checkpoint can be read only in its run's folder.")
     else:
         if (run / "start").is_dir():
             settings |= {"name": str(run / "start"), "chat_template": None}
-        policy = load_on_host(ModelConfig(**settings), seed=0, training=True)
+        policy = load_on_host(ModelConfig(**settings), seed=0, training=True, dequantize=dequantize)
         began_on = json_of(str(run), "run.json").get("data", {}).get("model.name")
         if began_on and began_on != weights_fingerprint(name := settings["name"]):
             raise InputError(f"{source}: the weights of {name} have changed since the run began.")

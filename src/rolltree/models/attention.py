@@ -16,6 +16,8 @@ from rolltree.models.recurrence import Recurrence
 from rolltree.models.tree import Branch, Row
 
 IMPLEMENTATION = "rolltree"
+# Copying this many keys in each layer costs less than planning a pass without copies.
+_FEW_KEYS = 4096
 
 KVStore = Callable[[torch.nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 """Takes a layer's new keys and values, and returns all that it holds: (slots, heads, width)."""
@@ -66,7 +68,7 @@ class TreeAttention:
             key, value = self.store(layer, key, value)
         flash = self.flash and kernels.has_varlen(query, value, options)
         if flash not in self._kernels:
-            self._kernels[flash] = self._plan(query.device, flash)
+            self._kernels[flash] = self._plan(query.device, len(key), flash)
         mixed = self._kernels[flash](query, key, value, options)
         if self._images and self._two_way and self._two_way(options):
             mixed = mixed.clone()
@@ -74,11 +76,16 @@ class TreeAttention:
                 mixed[tokens] = kernels.both_ways(query[tokens], key, value, path, options)
         return mixed
 
-    def _plan(self, device: torch.device, flash: bool) -> Kernel:
-        if flash:
-            return kernels.Varlen(self.branches, device, self.paths() if self.paths else None)
-        if self.paths and all(branch.new == 1 for branch in self.branches):
-            return kernels.Padded(self.branches, self.paths())
+    def _plan(self, device: torch.device, slots: int, flash: bool) -> Kernel:
+        """`Varlen` and `Padded` copy a prefix for each branch below it. `Blocks` does not."""
+        lengths, new = [len(b.path) for b in self.branches], sum(b.new for b in self.branches)
+        copied = sum(lengths) if flash else max(lengths) * len(lengths)
+        # On a CPU, the engine has decided by giving `paths`.
+        if device.type == "cpu" or copied <= 2 * slots + 4 * new + _FEW_KEYS:
+            if flash:
+                return kernels.Varlen(self.branches, device, self.paths() if self.paths else None)
+            if self.paths and new == len(lengths):
+                return kernels.Padded(self.branches, self.paths())
         return kernels.Blocks(self.branches, device)
 
 

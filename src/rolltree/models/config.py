@@ -6,6 +6,10 @@ from rolltree._util.settings import MAY_CHANGE, Section
 
 SCRATCH = "scratch"
 """As `model.name`, for a robot: a small model from random weights."""
+QUANTIZATION_RECORD = "base_quantization.json"
+"""In an adapter that was trained on weights in 4 bits: transformers' `BitsAndBytesConfig`."""
+
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 class ModelConfig(Section):
@@ -22,11 +26,13 @@ class ModelConfig(Section):
     """Give the experts of a mixture of experts LoRA too."""
     device: Annotated[str, MAY_CHANGE] = "auto"
     """`auto` takes CUDA, then MPS, then the CPU."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Dtype = "auto"
     """How weights are stored. `auto` is `compute_dtype` under LoRA, and float32 without."""
-    compute_dtype: Annotated[Literal["auto", "float32", "bfloat16"], MAY_CHANGE] = "auto"
-    """What matrix products run in. `auto` is bfloat16 for LoRA on CUDA, on a CPU that is faster
-    in it if the model was published in it, and for `dtype=bfloat16`. Otherwise it is float32."""
+    compute_dtype: Annotated[Dtype, MAY_CHANGE] = "auto"
+    """What matrix products run in. `auto` is `dtype` if that is set, and else
+    [the quickest](training.md#precision) that loses nothing."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` holds the frozen linear layers in 4 bits, as in QLoRA. It needs `rolltree[nf4]`."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
     chat_template: str | None = None

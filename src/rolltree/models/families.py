@@ -18,6 +18,11 @@ def loading_options(architecture: Any) -> dict[str, Any]:
     return {}
 
 
+def fits_float16(architecture: Any) -> bool:
+    """The activations of the others pass float16's largest number."""
+    return not architecture.model_type.startswith(("gemma", "glm4", "gpt_oss", "plamo"))
+
+
 def takes_lora(architecture: Any, name: str) -> bool:
     """Mamba's mixer reads some weights directly, which would bypass an adapter, and peft refuses
     Falcon-H1's for that reason. Llama 4's router is a linear layer in name only.

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -16,6 +17,12 @@ from rolltree.models.config import ModelConfig
 
 log = logging.getLogger(__name__)
 
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
+
+
+class OutOfMemory(RunError):
+    """What the failed work held is free again."""
+
 
 class Hardware(NamedTuple):
     device: torch.device
@@ -23,7 +30,9 @@ class Hardware(NamedTuple):
     compute_dtype: torch.dtype
 
 
-def choose_hardware(config: ModelConfig, published: torch.dtype | None = None) -> Hardware:
+def choose_hardware(
+    config: ModelConfig, published: torch.dtype | None = None, *, fits_float16: bool = True
+) -> Hardware:
     """`published` is the dtype of the model's own files."""
     name = config.device
     if name == "auto":
@@ -34,19 +43,26 @@ def choose_hardware(config: ModelConfig, published: torch.dtype | None = None) -
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = describe(error).split(". ")[0]
         raise InputError(f"model.device: cannot use {name}: {cause}") from error
+    quickest = torch.float16 if device.type == "cuda" and fits_float16 else torch.float32
+    # Rounding a model that was trained in float32 would take back much of that training.
+    if (device.type == "cuda" or published == torch.bfloat16) and fast_bfloat16(device):
+        quickest = torch.bfloat16
+    return Hardware(device, *choose_dtypes(config, quickest))
+
+
+def choose_dtypes(config: ModelConfig, quickest: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+    """Of the weights, and of the products."""
     stored, asked = config.dtype, config.compute_dtype
-    if stored == "bfloat16" and asked == "float32":
-        raise InputError("model.compute_dtype: float32 needs model.dtype=auto or float32.")
+    if stored.endswith("16") and asked not in ("auto", stored):
+        raise InputError(f"model.compute_dtype: {asked} needs model.dtype=auto or float32.")
+    if stored == "float16" and not config.lora_rank:
+        raise InputError("model.dtype: AdamW fails in float16. Set model.compute_dtype instead.")
     if stored == "bfloat16" and not config.lora_rank:
         log.warning("Training all weights in bfloat16 rounds small updates away.")
-    # Rounding a model that was trained in float32 would take back much of that training.
-    suits = device.type == "cuda" or published == torch.bfloat16
-    by_default = stored == asked == "auto" and config.lora_rank > 0 and suits
-    half = "bfloat16" in (stored, asked) or (by_default and fast_bfloat16(device))
+    named = stored if asked == "auto" else asked
+    products = getattr(torch, named, quickest if config.lora_rank else torch.float32)
     # Weights that are trained stay in float32, or their small updates would be rounded away.
-    stored_half = stored == "bfloat16" or (half and stored == "auto" and config.lora_rank > 0)
-    weights, products = (torch.bfloat16 if x else torch.float32 for x in (stored_half, half))
-    return Hardware(device, weights, products)
+    return getattr(torch, stored, products if config.lora_rank else torch.float32), products
 
 
 def for_this_rank(device: torch.device) -> torch.device:
@@ -71,16 +87,15 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
 
 
 def round_stochastically(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """From float32 to bfloat16, up or down so that the mean is exact, and alike in every call.
+    """From float32 to 16 bits, up or down so that the mean is exact, and alike in every call.
 
     Rounding to the nearest value would take a slightly trained weight back to where it began.
     """
-    if (weight.dtype, dtype) != (torch.float32, torch.bfloat16):
+    if weight.dtype != torch.float32 or not (dropped := _DROPPED_BITS.get(dtype)):
         return weight
     chance = torch.Generator().manual_seed(weight.numel())
-    noise = torch.randint(1 << 16, weight.shape, generator=chance, dtype=torch.int32)
-    # bfloat16 is the upper half of float32's bits.
-    bits = noise.to(weight.device).add_(weight.view(torch.int32)).bitwise_and_(-1 << 16)
+    noise = torch.randint(1 << dropped, weight.shape, generator=chance, dtype=torch.int32)
+    bits = noise.to(weight.device).add_(weight.view(torch.int32)).bitwise_and_(-1 << dropped)
     return bits.view(torch.float32).to(dtype)
 
 
@@ -109,6 +124,22 @@ def to_device(values: Any, device: torch.device) -> Tensor:
     return torch.tensor(values).to(device, non_blocking=device.type == "cuda")
 
 
+def to_host(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """A GPU's usual kernels add up in whatever order their threads finish."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
 @contextmanager
 def within_memory(advice: str) -> Iterator[None]:
     """`advice` names the settings that bound the memory of what runs inside."""
@@ -117,4 +148,5 @@ def within_memory(advice: str) -> Iterator[None]:
     except RuntimeError as error:
         if "out of memory" not in str(error) and "allocate memory" not in str(error):
             raise
-        raise RunError(f"the device is out of memory. {advice}.") from error
+        traceback.clear_frames(error.__traceback__)  # Their variables hold the activations.
+        raise OutOfMemory(f"the device is out of memory. {advice}.") from error

@@ -81,6 +81,11 @@ class KeptOutputs:
         finally:
             self._tokens, self._found, self._missing = 0, None, None
 
+    def nbytes(self, scale: float) -> float:
+        """With `scale` times the rows that are in use."""
+        rows = min(scale * len(self._names), self.capacity)
+        return rows * sum(buffer[0].nbytes for buffer in self._buffers.values())
+
     def count(self, names: Sequence[int]) -> int:
         return sum(name in self._rows for name in names)
 

@@ -6,7 +6,7 @@ tree, so the cost grows with tokens times depth, and the indices with the tokens
 
 import inspect
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
@@ -24,6 +24,8 @@ _LARGE_BLOCK_TOKENS = 512
 _LONG_PATH = 2048
 # CUDA's fused attention reads a mask's rows in pieces of this many elements.
 _MASK_ALIGNMENT = {"cuda": 8}
+# MPS compiles a graph for each shape, and keeps it. So its keys come in multiples of this.
+KEYS_STEP = {"mps": 256}
 # A sink needs one extra dimension, but fused kernels want a width that is a multiple of eight.
 _SINK_WIDTH = 8
 
@@ -64,7 +66,7 @@ class Varlen:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         if key.requires_grad and len(self._index) > 2 * len(key):
             # Kept for the backward pass, a shared prefix's copies would outweigh all activations.
-            return checkpoint(self._attend, query, key, value, options, use_reentrant=False)
+            return recomputed(self._attend)(query, key, value, options)
         return self._attend(query, key, value, options)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
@@ -79,6 +81,11 @@ class Varlen:
             scale=options.scale,
             window_size=window,
         )
+
+
+def recomputed(function: Any) -> Any:
+    """With activation checkpointing. Dropout is off, so no random state needs saving."""
+    return partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
 
 
 def with_sinks(query: Tensor, sinks: Tensor, options: Options) -> tuple[Tensor, Options]:
@@ -115,7 +122,7 @@ def has_varlen(query: Tensor, value: Tensor, options: Options) -> bool:
     width = query.shape[-1]
     fits = width == value.shape[-1] and width % 8 == 0 and width <= 256
     plain = not (options.softcap or options.sink)
-    return query.is_cuda and query.dtype == torch.bfloat16 and fits and plain
+    return query.is_cuda and query.dtype != torch.float32 and fits and plain
 
 
 @cache
@@ -178,11 +185,14 @@ class _Block:
         seen = np.zeros(last + 1, dtype=bool)
         seen[every] = True
         self._select: slice | Tensor = slice(first, last + 1)
+        self._width, step = last + 1 - first, KEYS_STEP.get(device.type, 1)
         # Where the KV slots are nearly contiguous, slice and mask: a gather copies in every layer.
-        if last - first < 1.25 * seen.sum():
+        if last - first < 1.25 * seen.sum() and step == 1:
             seen[first:] = True
         else:
-            self._select = to_device(np.flatnonzero(seen), device)
+            slots = np.flatnonzero(seen)
+            self._width = len(slots) + -len(slots) % step
+            self._select = to_device(np.resize(slots, self._width), device)
         self._columns: Ints = seen.cumsum() - 1
         self._masks: dict[tuple[int | None, int], Tensor] = {}
 
@@ -203,7 +213,7 @@ class _Block:
         return mixed.reshape(heads, tokens, -1).transpose(0, 1)
 
     def _masked(self, window: int | None) -> np.ndarray:
-        masked, row = np.ones((self.size, self._columns[-1] + 1), dtype=bool), 0
+        masked, row = np.ones((self.size, self._width), dtype=bool), 0
         for branch in self._branches:
             columns, end = self._columns[branch.path], len(branch.path)
             rows, row = slice(row, row + branch.new), row + branch.new
@@ -249,12 +259,15 @@ class _Tiled:
         key, value = _gather(key, self._select), _gather(value, self._select)
         query = query.transpose(0, 1).unflatten(0, (len(key), -1))
         end, window, tiles = key.shape[2] - self.size, options.window, []
-        if not (end or options.softcap or options.sink) and self.size <= (window or self.size):
+        unfused, attend = options.softcap or query.is_mps, _sdpa
+        if not (end or unfused or options.sink) and self.size <= (window or self.size):
             return _sdpa(query, key, value, None, options).flatten(0, 1).transpose(0, 1)
+        if unfused and query.requires_grad and not query.is_cpu:
+            attend = recomputed(_sdpa)  # Or every tile's scores would wait for the backward pass.
         for tile in query.split(self._masks.rows, 2):
             start, end = max(0, end + 1 - window) if window else 0, end + tile.shape[2]
             mask = self._masks.get(tile.shape[2], end - start, window, query)
-            mixed = _sdpa(tile, key[:, :, start:end], value[:, :, start:end], mask, options)
+            mixed = attend(tile, key[:, :, start:end], value[:, :, start:end], mask, options)
             tiles.append(mixed.flatten(0, 1).transpose(0, 1))
         return torch.cat(tiles)
 

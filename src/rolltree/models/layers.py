@@ -10,6 +10,8 @@ from transformers.activations import SiLUActivation
 from transformers.models.granitemoeshared.modeling_granitemoeshared import GraniteMoeSharedMLP
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from rolltree.models.quantized import is_4bit, is_4bit_layer, joinable_kind
+
 Forwards = Mapping[torch.nn.Module, Callable[..., Any]]
 
 
@@ -32,7 +34,7 @@ def overriding(forwards: Forwards) -> Iterator[None]:
 class Projection(NamedTuple):
     """A linear layer, with its LoRA if it has one."""
 
-    weight: Tensor  # (outputs, inputs)
+    weight: Tensor  # (outputs, inputs), or their bytes if it is in 4 bits
     bias: Tensor | None
     lora_a: Tensor | None = None  # (rank, inputs)
     lora_b: Tensor | None = None  # (outputs, rank)
@@ -41,9 +43,9 @@ class Projection(NamedTuple):
 
 def projection(layer: Any) -> Projection | None:
     """None for all but an ordinary linear layer, bare or under a single ordinary LoRA."""
-    if type(layer) is torch.nn.Linear:
+    if _is_linear(layer):
         return Projection(layer.weight, layer.bias)
-    if not hasattr(layer, "lora_A") or type(base := layer.base_layer) is not torch.nn.Linear:
+    if not hasattr(layer, "lora_A") or not _is_linear(base := layer.base_layer):
         return None
     if layer.lora_variant or len(names := layer.active_adapters) != 1:
         return None
@@ -60,15 +62,15 @@ def projections(module: Any) -> dict[torch.nn.Module, Projection]:
 
 
 def is_frozen(p: Projection, dtype: torch.dtype) -> bool:
-    """Whether nothing but LoRA is trained, and the weight is in `dtype`."""
+    """Whether nothing but LoRA is trained, and the weight is in `dtype` or in 4 bits."""
     trained = p.weight.requires_grad or (p.bias is not None and p.bias.requires_grad)
-    return not trained and p.weight.dtype == dtype
+    return not trained and (p.weight.dtype == dtype or is_4bit(p.weight))
 
 
 def can_join(layers: Sequence[Any], found: Mapping[Any, Projection]) -> bool:
     if not all(layer in found for layer in layers):
         return False
-    return len({(found[x].weight.shape[1], found[x].bias is None) for x in layers}) == 1
+    return len({(joinable_kind(found[x].weight), found[x].bias is None) for x in layers}) == 1
 
 
 def qkv_layers(attention: Any) -> list[Any]:
@@ -89,6 +91,10 @@ def gated_layers(module: Any) -> list[Any]:
 
 def is_rms_norm(module: Any) -> bool:
     return _runs_as(module, LlamaRMSNorm)
+
+
+def _is_linear(layer: Any) -> bool:
+    return type(layer) is torch.nn.Linear or is_4bit_layer(layer)
 
 
 def _runs_as(module: Any, kind: Any) -> bool:

@@ -20,7 +20,7 @@ from rolltree.chat.template import Chat
 from rolltree.chat.text import ImageCodec
 from rolltree.chat.tool_formats import read_response_template, saved_by_a_run
 from rolltree.errors import InputError, describe
-from rolltree.models import families, probe
+from rolltree.models import families, probe, quantized
 from rolltree.models.adapters import load_adapter, merge_adapter, merge_refusal
 from rolltree.models.config import SCRATCH, ModelConfig
 from rolltree.models.cpu import has_fbgemm, tune_for_cpu
@@ -28,7 +28,7 @@ from rolltree.models.fingerprint import BASE_RECORD, base_fingerprint, trained_o
 from rolltree.models.hardware import choose_hardware, fast_bfloat16
 from rolltree.models.hub import ADAPTER_CONFIG, Source, base_of, file_of, folder_of
 from rolltree.models.layers import projection
-from rolltree.models.lora import add_lora, describe_trained
+from rolltree.models.lora import add_lora, describe_trained, stacked_experts
 from rolltree.models.policy import Policy, longest_context
 from rolltree.models.processors import load_processor
 from rolltree.models.shrink import shrunken
@@ -81,6 +81,17 @@ def model_limit(config: ModelConfig) -> int | None:
     return longest_context(architecture.get_text_config())
 
 
+def load_outline(config: ModelConfig) -> Any:
+    """The base model on the meta device: the shapes of its weights, which are not fetched."""
+    with _loading(config.name):
+        architecture = _read(AutoConfig, base_of(config.name), config)
+        published, make = architecture.dtype, _auto_class(_sees(architecture)).from_config
+        with torch.device("meta"):
+            model = make(architecture, trust_remote_code=config.trust_remote_code)
+    model.config.dtype = published
+    return model
+
+
 def save_shrunken(config: ModelConfig, folder: Path) -> None:
     """A small random model of the same architecture, with the model's tokenizer and template."""
     chat = load_chat(config)
@@ -89,12 +100,12 @@ def save_shrunken(config: ModelConfig, folder: Path) -> None:
         architecture = _read(AutoConfig, base_of(config.name), config)
     torch.manual_seed(0)
     try:
-        small = shrunken(architecture)
+        small, make = shrunken(architecture), _auto_class(_sees(architecture)).from_config
         with torch.device("meta"):
-            size = _auto_class(chat).from_config(small, **trust).num_parameters()
+            size = make(small, **trust).num_parameters()
         if size > _MOST_SHRUNKEN:
             raise InputError(f"it would still have {size:,} weights")
-        _auto_class(chat).from_config(small, dtype=torch.float32, **trust).save_pretrained(folder)
+        make(small, dtype=torch.float32, **trust).save_pretrained(folder)
     except Exception as error:  # A config has rules of its own for the sizes that go together.
         cause = describe(error)[:400]
         raise InputError(
@@ -110,13 +121,22 @@ def load_policy(config: ModelConfig, *, seed: int = 0, training: bool = True) ->
     return policy
 
 
-def load_on_host(config: ModelConfig, *, seed: int, training: bool) -> Policy:
-    """A policy that cannot run yet: its weights are in the host's memory until `place`."""
+def load_on_host(
+    config: ModelConfig, *, seed: int, training: bool, dequantize: bool = False
+) -> Policy:
+    """A policy that cannot run until `place`. Its weights are in the host's memory, unless they
+    are in 4 bits. With `dequantize`, those keep their values and get their full width back.
+    """
     chat = load_chat(config)
     with _loading(config.name):
         base = base_of(config.name)
         architecture = _read(AutoConfig, base, config)
-    device, dtype, compute_dtype = choose_hardware(config, architecture.dtype)
+        quantization = quantized.quantization_of(config, architecture)
+    if quantization and training and not config.lora_rank:
+        raise InputError("model.lora_rank: weights in 4 bits are frozen, so it cannot be 0.")
+    fits_float16 = families.fits_float16(architecture)
+    hardware = choose_hardware(config, architecture.dtype, fits_float16=fits_float16)
+    device, dtype, compute_dtype = hardware
     if device.type == "cpu":
         tune_for_cpu()
         # On a CPU too, transformers advises installing CUDA kernels for recurrent layers.
@@ -125,8 +145,21 @@ def load_on_host(config: ModelConfig, *, seed: int, training: bool) -> Policy:
         is_adapter = file_of(config.name, ADAPTER_CONFIG) is not None
         base = base._replace(name=anchored(base.name))
         options = families.loading_options(architecture)
-        options |= {"dtype": dtype, "use_safetensors": True}
-        network = _read(_auto_class(chat), base, config, **options)
+        # By default, transformers may fetch kernels from the hub, and run them.
+        options |= {"dtype": dtype, "use_safetensors": True, "use_kernels": False}
+        if quantization:
+            options |= quantized.loading_options(quantization, architecture, device)
+        network = _read(_auto_class(_sees(architecture)), base, config, **options)
+        if quantization:
+            quantized.set_dtypes(network, architecture, hardware)
+        if quantization and dequantize:
+            log.info(
+                f"The base is {base.name} with its 4-bit weights dequantised, as in training. "
+                "On the original weights, the adapter would be another model."
+            )
+            network, quantization = network.dequantize(), None
+        elif quantization and stacked_experts(network):
+            log.warning("bitsandbytes cannot quantise this model's experts, so they stay whole.")
         fingerprint = base_fingerprint(base) if training and config.lora_rank else None
         embeddings = None
         if is_adapter:
@@ -136,7 +169,8 @@ def load_on_host(config: ModelConfig, *, seed: int, training: bool) -> Policy:
                 network, config.name, tokens=tokens, trainable=training
             )
             # Merged into bfloat16 weights, much of a small update would be rounded away.
-            merges_exactly = compute_dtype == torch.float32 and not merge_refusal(network)
+            is_full = compute_dtype == torch.float32 and not quantization
+            merges_exactly = is_full and not merge_refusal(network)
             # Merged weights no longer fit half width, which saves more than a plain LoRA costs.
             halves = architecture.dtype == torch.bfloat16 and device.type == "cpu" and has_fbgemm()
             plain = all(projection(x) for x in network.modules() if hasattr(x, "lora_A"))
@@ -148,11 +182,14 @@ def load_on_host(config: ModelConfig, *, seed: int, training: bool) -> Policy:
         network.peft_config["default"].task_type = None  # peft has no task for these models.
     policy = Policy(network, chat, device, compute_dtype, train_vision=config.train_vision)
     policy.own_embeddings, policy.base_fingerprint = embeddings, fingerprint
-    if not policy.has_adapter:
+    policy.quantization = quantization
+    if not (training or policy.has_adapter) and (quantization or device.type != "cpu"):
+        network.requires_grad_(False)  # So its layers take their quick forms without a copy.
+    elif not policy.has_adapter:
         network.requires_grad_(config.train_vision or not chat.images)
         policy.decoder.requires_grad_(True)
         policy.head.requires_grad_(True)
-    if dtype == torch.bfloat16 and (policy.has_adapter or not training):
+    if dtype != torch.float32 and (policy.has_adapter or not training):
         _keep_residuals_in_float32(policy.model)
     return policy
 
@@ -194,13 +231,12 @@ def _check_base(adapter: str, base: Source) -> None:
         )
 
 
-def _auto_class(chat: Chat) -> Any:
-    sees = chat.images is not None
+def _auto_class(sees: bool) -> Any:
     return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
 def _keep_residuals_in_float32(model: Any) -> None:
-    """With weights in bfloat16, sums along the residual stream and the norms would round too."""
+    """With weights in 16 bits, sums along the residual stream and the norms would round too."""
     for module in model.modules():
         own = list(module.parameters(recurse=False))
         for weight in own if all(weight.ndim == 1 for weight in own) else ():

@@ -9,6 +9,7 @@ import transformers
 from rolltree.errors import InputError, describe
 from rolltree.models import families
 from rolltree.models.config import ModelConfig
+from rolltree.models.quantized import shape_of_weight
 
 
 def add_lora(model: Any, config: ModelConfig, seed: int, *, sees: bool) -> Any:
@@ -64,7 +65,7 @@ def stacked_experts(model: Any) -> dict[str, torch.nn.Parameter]:
 def describe_trained(model: Any) -> str:
     weights = dict(model.named_parameters())
     trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
-    count, total = (sum(w.numel() for w in group.values()) for group in (trained, weights))
+    count, total = (sum(shape_of_weight(w).numel() for w in x.values()) for x in (trained, weights))
     if count == total:
         return f"Training all {total:,} weights."
     adapted = {name: m for name, m in model.named_modules() if hasattr(m, "lora_A")}

@@ -2,15 +2,18 @@
 
 A prefix that several of them share is a micro-batch of its own, computed once before its children.
 They read its keys, values and states and sum their gradients there. Its backward pass comes last.
+A long row is cut along its length in the same way: each piece is the prefix of the next.
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rolltree.models.hardware import to_host
 from rolltree.models.tree import Row, depth_first
 
 # A shorter prefix is cheaper to recompute than to give a forward pass of its own.
@@ -77,39 +80,107 @@ def plan(rows: Sequence[Row], budget: int, *, prefixes: bool = True) -> list[Mic
     return split(depth_first(rows), 0, budget, 0)
 
 
-class PrefixKV:
-    """The keys and values of a micro-batch, after its parents'; and its last recurrent states."""
+def plan_long(rows: Sequence[Row], budget: int) -> list[MicroBatch]:
+    """Micro-batches of about `budget` tokens at most, all with activation checkpointing."""
+    most = max(budget, max(map(len, rows)) // _MAX_DEPTH)
 
-    def __init__(self, parent: "PrefixKV | None", *, keep: bool) -> None:
-        self._parent, self.keep = parent, keep
-        self._computed: dict[Hashable, tuple[Tensor, ...]] = {}
-        self._leaves: dict[Hashable, list[Tensor]] = {}
+    def cut(work: MicroBatch) -> MicroBatch:
+        # Only one row, or a prefix, has more tokens than the budget.
+        if (pieces := -(-work.tokens // most)) > 1:
+            stop, features = work.start + work.tokens // pieces, rows[work.rows[0]].features
+            while stop < work.stop and features[stop - 1] >= 0:  # An image stays whole.
+                stop += 1
+            if stop < work.stop:
+                rest = cut(replace(work, start=stop, tokens=work.stop - stop))
+                return MicroBatch(work.rows, work.start, stop, stop - work.start, True, (rest,))
+        return replace(work, checkpointed=True, children=tuple(map(cut, work.children)))
+
+    return [cut(work) for work in plan(rows, budget)]
+
+
+class PrefixKV:
+    """The keys and values of a micro-batch, in attention's `dtype`; and its last recurrent states.
+    With `offload`, the keys, the values and their gradients wait in the host's memory.
+    """
+
+    def __init__(
+        self, parent: "PrefixKV | None", dtype: torch.dtype, *, keep: bool, offload: bool = False
+    ) -> None:
+        self._parent, self._dtype, self.keep, self._offload = parent, dtype, keep, offload
+        self._held: dict[Hashable, list[_Held]] = {}
+        """For each layer's keys and values: those of its ancestors, and then its own."""
+        self._handles: list[tuple[Tensor, _Held]] = []
+        self._states: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, layer: torch.nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if self._parent:
-            earlier = self._parent._leaves[layer]
-            key, value = torch.cat([earlier[0], key]), torch.cat([earlier[1], value])
-        self.write(layer, key, value)
-        return key, value
+        if not (self._parent or self.keep):
+            return key, value
+        return self._join((layer, "keys"), key), self._join((layer, "values"), value)
 
     def read(self, key: Hashable) -> Tensor | None:
-        return self._parent._leaves[key][0] if self._parent else None
+        return self._parent._states[key][1] if self._parent else None
 
-    def write(self, key: Hashable, states: Tensor, *more: Tensor) -> None:
+    def write(self, key: Hashable, states: Tensor) -> None:
         # Activation checkpointing calls each layer again in the backward pass.
-        if self.keep and key not in self._computed:
-            self._computed[key] = tensors = (states, *more)
-            self._leaves[key] = [x.detach().requires_grad_(x.requires_grad) for x in tensors]
+        if self.keep and key not in self._states:
+            self._states[key] = states, states.detach().requires_grad_(states.requires_grad)
 
     def gradients(self) -> list[tuple[Tensor, Tensor | None]]:
-        """Each of its tensors, with the gradient that its children have summed for it."""
-        return [
-            (tensor, leaf.grad)
-            for layer, pair in self._computed.items()
-            for tensor, leaf in zip(pair, self._leaves[layer], strict=True)
-        ]
+        """Tensors and their gradients, which pass on all that its children have summed for it."""
+        found = [(x, x.detach()) for x, held in self._handles if held.grad is not None]
+        return [*found, *((states, leaf.grad) for states, leaf in self._states.values())]
 
     def release(self) -> None:
         """A checkpoint's graph refers to this object, which would keep both alive."""
-        self._computed.clear()
-        self._leaves.clear()
+        self._held, self._handles, self._states = {}, [], {}
+
+    def _join(self, name: Hashable, new: Tensor) -> Tensor:
+        earlier, own = self._parent._held[name] if self._parent else [], None
+        if self.keep and name not in self._held:
+            own = _Held(new, self._dtype, offload=self._offload)
+            self._held[name] = [*earlier, own]
+        # A prefix may need a gradient where its child does not, as with a trained image.
+        anchor = new.new_empty(0).requires_grad_(any(held.learns for held in earlier))
+        joined, handle = _Join.apply(new, anchor, earlier, own)
+        if own:
+            self._handles.append((handle, own))
+        return joined
+
+
+class _Held:
+    """A prefix's keys or values in one layer, and the gradient that its children have summed."""
+
+    def __init__(self, states: Tensor, dtype: torch.dtype, *, offload: bool) -> None:
+        self.learns, self._put = states.requires_grad, to_host if offload else Tensor.contiguous
+        self.states = self._put(states.detach().to(dtype))
+        self.grad: Tensor | None = None
+
+    def add(self, grad: Tensor) -> None:
+        if self.learns:
+            total = grad.clone() if self.grad is None else self.grad.to(grad.device).add_(grad)
+            self.grad = self._put(total)
+
+
+class _Join(torch.autograd.Function):
+    """New keys or values, after the prefix's. The second output is an empty handle: a backward
+    pass from it brings in the children's gradient, and only when it has reached this layer.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, new: Tensor, _anchor: Tensor, earlier: list[_Held], own: _Held | None
+    ) -> tuple[Tensor, Tensor]:
+        ctx.earlier, ctx.own, ctx.device = earlier, own, new.device
+        ctx.set_materialize_grads(False)
+        parts = [held.states.to(new.device) for held in earlier]
+        return torch.cat([*parts, new]) if parts else new, new.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any, _handle: Any) -> tuple[Tensor | None, ...]:
+        for held in ctx.earlier if grad is not None else ():
+            held.add(grad[: len(held.states)])
+            grad = grad[len(held.states) :]
+        if ctx.own and ctx.own.grad is not None:
+            summed = ctx.own.grad.to(ctx.device)
+            grad = summed if grad is None else summed.add_(grad)
+        return grad, None, None, None

@@ -115,6 +115,14 @@ class FastLayers:
         self.kept.clear()
         self._kept_logits.clear()
 
+    def kept_bytes(self, scale: float) -> float:
+        """What the kept outputs would take with `scale` times their tokens."""
+        return self.kept.nbytes(scale) + self._kept_logits.nbytes(scale)
+
+    def release(self) -> None:
+        """Let go of the frozen weights, which are about to move."""
+        self._shared = self._frozen_state = None
+
     @contextmanager
     def other_weights(self) -> Iterator[None]:
         """The block changes the trained weights, and puts them back. What is kept outlasts it."""
@@ -129,7 +137,7 @@ class FastLayers:
     def _current(self) -> "_Layers | None":
         """The layers that sampling and training share, if there can be any."""
         policy = self._policy
-        if not policy.has_adapter or policy.sharded:
+        if policy.sharded or (not policy.has_adapter and policy.head.weight.requires_grad):
             return None
         weights = list(policy.network.parameters())
         frozen = policy.on_tree, [w._version for w in weights if not w.requires_grad]
@@ -175,7 +183,14 @@ class FastLayers:
         return layers
 
     def _pack(self, layers: "_Layers") -> None:
-        if self._may_copy() and not layers.is_packed:
+        policy = self._policy
+        wanted = policy.device.type == "cpu" and not layers.is_packed and self._may_copy()
+        # Weights are in 4 bits to save memory, so only a small model gets them back at full width.
+        if wanted and policy.quantization:
+            wanted = (
+                policy.compute_dtype.itemsize * policy.model.num_parameters() < host_bytes() / 8
+            )
+        if wanted:
             with torch.inference_mode(False), torch.no_grad():
                 layers.pack(forward_only=layers is not self._shared)
 
@@ -206,8 +221,10 @@ class _Layers:
                 whole[module] = WholeLayer(shape, products, options, rotation)
         self.unlike = whole.keys() - layers_that_agree(policy, whole) if unlike is None else unlike
         self.forwards: dict[torch.nn.Module, Callable[..., Any]] = {}
-
-        def replace(module: Any) -> None:
+        # A function that called itself would keep all of this alive until a garbage collection.
+        waiting: list[Any] = [policy.head, decoder]
+        while waiting:
+            module = waiting.pop()
             gated, qkv = gated_layers(module), qkv_layers(module)
             if module in whole and module not in self.unlike:
                 self.forwards[module] = whole[module]
@@ -222,12 +239,7 @@ class _Layers:
                 if can_join(qkv, found):
                     parts = _Parts(Linear(product(*qkv)))
                     self.forwards |= {layer: partial(parts, n) for n, layer in enumerate(qkv)}
-                for child in module.children():
-                    if child not in self.forwards:
-                        replace(child)
-
-        replace(decoder)
-        replace(policy.head)
+                waiting += [child for child in module.children() if child not in self.forwards]
         self.products, self.head = list(joined.values()), joined.get((policy.head,))
         self.is_packed = False
         # An expert gets some of the tokens, in an order of its own.

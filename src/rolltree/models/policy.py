@@ -18,9 +18,11 @@ from rolltree.episodes.record import Span
 from rolltree.errors import InputError
 from rolltree.models import attention
 from rolltree.models.attention import KVStore, TreeAttention
+from rolltree.models.config import QUANTIZATION_RECORD
 from rolltree.models.fingerprint import BASE_RECORD
-from rolltree.models.hardware import autocast, spare_bytes, to_device
+from rolltree.models.hardware import autocast, fast_bfloat16, spare_bytes, to_device
 from rolltree.models.kernels import Options
+from rolltree.models.memory import TokenBytes
 from rolltree.models.microbatches import PrefixKV
 from rolltree.models.recurrence import Recurrence, StateStore, follow_trees, recurrent_layers
 from rolltree.models.segments import Segments
@@ -63,6 +65,12 @@ class Policy:
         """Set where an adapter brings embeddings that its base model lacks."""
         self.base_fingerprint: str | None = None
         """Of the weights under an adapter in training, as they were when they were loaded."""
+        self.quantization: Any = None
+        """The `BitsAndBytesConfig` of frozen weights in 4 bits."""
+        self.deterministic = False
+        """The size of a batch or a cache may not depend on the memory that happens to be free."""
+        self.fitting_tokens: int | None = None
+        """The size of micro-batch that has fitted, after a larger one ran out of memory."""
         self.version = 0
         """The updates that the weights have had."""
         self.revision = 0
@@ -80,8 +88,8 @@ class Policy:
         """Why the model does not run on a tree."""
         self.supports_left_padding = False
         """Off the tree: whether rows that are padded on the left give their own results."""
-        self.flash = True
-        """False if FlashAttention failed the probe on this device."""
+        self.flash = device.type == "cuda" and fast_bfloat16(device)
+        """FlashAttention needs the GPUs that have bfloat16, and has to pass the probe."""
         self.attention_options: dict[torch.nn.Module, Options] = {}
         """What the probe saw each attention layer ask for."""
         if getattr(self.config, "attn_logit_softcapping", None):
@@ -97,15 +105,21 @@ class Policy:
     @cached_property
     def batch_tokens(self) -> int:
         """How many tokens go through the model at once, unless the config says otherwise."""
-        if (spare := spare_bytes(self.device)) is None:
+        if (spare := self.spare_bytes()) is None:
             return 1024
-        config, size = self.config, self.compute_dtype.itemsize
-        wide = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-        activations = config.num_hidden_layers * (48 * config.hidden_size + 4 * size * wide)
         # Gradients, AdamW's two moments and perhaps a reference are still to come.
         trained = (w.to_local() if hasattr(w, "to_local") else w for w in self.trainable().values())
         spare -= 16 * sum(weight.numel() for weight in trained)
-        return min(max(spare // 2 // activations // 256, 1), 64) * 256
+        fused = not (self.head.weight.requires_grad or self.sharded) and self.on_tree
+        size = self.compute_dtype.itemsize
+        return TokenBytes.of(self.decoder, self.config, size, fused=fused).batch_tokens(spare)
+
+    def take_back_memory(self) -> None:
+        if self.free_sampler:
+            self.free_sampler()
+
+    def spare_bytes(self) -> int | None:
+        return None if self.deterministic else spare_bytes(self.device)
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: p for name, p in self.network.named_parameters() if p.requires_grad}
@@ -125,6 +139,8 @@ class Policy:
         self.network.save_pretrained(folder, state_dict=gathered, save_embedding_layers=embeds)
         if self.base_fingerprint:
             (folder / BASE_RECORD).write_text(self.base_fingerprint, encoding="utf-8")
+        if self.quantization:
+            self.quantization.to_json_file(folder / QUANTIZATION_RECORD)
 
     def weights_changed(self) -> None:
         self.version, self.revision = self.version + 1, self.revision + 1
@@ -149,6 +165,11 @@ class Policy:
     def axes(self) -> int:
         """The axes of `position_ids`: 3 with multimodal RoPE, else 1."""
         return self.vision.axes if self.vision else 1
+
+    @property
+    def attention_dtype(self) -> torch.dtype:
+        """On a CPU attention is a small share of the time, and more exact in float32."""
+        return torch.float32 if self.device.type == "cpu" else self.compute_dtype
 
     def row(self, spans: Iterable[Span]) -> Row:
         axes = self.axes
@@ -197,9 +218,7 @@ class Policy:
         segments: Segments | None = None,
         states: StateStore | None = None,
     ) -> TreeAttention:
-        # On a CPU attention is a small share of the time, and more exact in float32.
-        dtype = torch.float32 if self.device.type == "cpu" else self.compute_dtype
-        attention = TreeAttention(branches, dtype, self.flash, store, paths)
+        attention = TreeAttention(branches, self.attention_dtype, self.flash, store, paths)
         if self.recurrent_layers:
             attention.recurrence = Recurrence(segments or Segments(branches), self.device, states)
         return attention

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rolltree.chat.transcript import Transcript
 from rolltree.episodes.record import Image
-from rolltree.errors import describe
+from rolltree.errors import InputError, describe
 from rolltree.models.layers import Forwards
 from rolltree.models.padded import PaddedBatch
 from rolltree.models.policy import Policy
@@ -29,8 +29,12 @@ _RECURRENT_LAYERS = {"linear_attention", "conv", "mamba", "hybrid"}
 @torch.no_grad()
 def choose_path(policy: Policy) -> None:
     """Use tree attention if, on a small tree, it gives the logits of one forward pass a row."""
+    if policy.compute_dtype == torch.float16:
+        row = Row.of_text(policy.chat.codec.encode(_TEXT), 0, policy.axes)
+        if not policy.plain(row, np.arange(len(row))).isfinite().all():
+            raise InputError("model.compute_dtype: this model overflows in float16. Set float32.")
     reason = _why_no_tree(policy)
-    if reason and policy.device.type == "cuda":
+    if reason and policy.flash:
         policy.flash = False
         if _why_no_tree(policy) is None:
             log.warning(f"FlashAttention cannot be used ({reason}), so attention is slower.")
@@ -142,6 +146,10 @@ def _compare_tree(policy: Policy) -> str | None:
     states, index = policy.states(rows, indices)
     if not _agree(policy, policy.logits(states)[index], expected):
         return "a tree changes its logits"
+    if policy.device.type != "cpu" and not _agree(
+        policy, _decoded(policy, rows[0]), expected[: len(rows[0])]
+    ):
+        return "the kernel for decoding changes its logits"
     # These rows are shorter than a sliding window, so check the windows that the layers pass.
     windowed = getattr(policy.config, "sliding_window", None) and (
         not kinds or "sliding_attention" in kinds
@@ -152,6 +160,14 @@ def _compare_tree(policy: Policy) -> str | None:
     ):
         return "its layers do not hand over their attention"
     return None
+
+
+def _decoded(policy: Policy, row: Row) -> Tensor:
+    """The row's logits, with each token as a branch of its own, as the engine would pass it."""
+    slots = np.arange(len(row))
+    branches = [Branch(slots[: end + 1], 1) for end in slots]
+    paths = policy.tensor(np.tile(slots, (len(row), 1)))
+    return policy.logits(policy.hidden(row, policy.attention(branches, paths=lambda: paths)))
 
 
 def _agree(policy: Policy, found: Tensor, expected: Tensor) -> bool:

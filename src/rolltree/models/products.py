@@ -9,6 +9,7 @@ from torch import Tensor
 from rolltree.models import cpu
 from rolltree.models.kept import KeptByInput, KeptOutputs
 from rolltree.models.layers import Projection
+from rolltree.models.quantized import Matrix4Bit, is_4bit, shape_of_weight
 
 
 class Product:
@@ -20,13 +21,15 @@ class Product:
     def __init__(
         self, parts: Sequence[Projection], dtype: torch.dtype, *, in_place: bool = False
     ) -> None:
-        self.dtype, self.widths = dtype, [len(p.weight) for p in parts]
-        weight = parts[0].weight.detach()
+        weights = [p.weight for p in parts]
+        self.dtype, self.widths = dtype, [shape_of_weight(w)[0] for w in weights]
+        joined = weights[0].data
         if len(parts) > 1:
-            weight = torch.cat([p.weight.detach() for p in parts])
-            for p, view in zip(parts, weight.split(self.widths), strict=True) if in_place else ():
-                p.weight.data = view
-        self._weight = weight.to(dtype)
+            joined = torch.cat([weight.data for weight in weights])
+            views = joined.split([len(weight) for weight in weights])
+            for weight, view in zip(weights, views, strict=True) if in_place else ():
+                weight.data = view
+        self._stored = Matrix4Bit(joined, weights) if is_4bit(weights[0]) else joined.to(dtype)
         biases = [p.bias.detach() for p in parts if p.bias is not None]
         self._bias = torch.cat(biases).to(dtype) if biases else None
         self.packed: cpu.Packed | None = None
@@ -34,19 +37,24 @@ class Product:
         self.trained: list[Tensor] = []
         """Each LoRA's A and B."""
         self._blocks: list[tuple[slice, slice, float]] = []
-        for p, end in zip(parts, accumulate(self.widths), strict=True):
+        for p, width, end in zip(parts, self.widths, accumulate(self.widths), strict=True):
             if p.lora_a is not None and p.lora_b is not None:
                 rank = self._blocks[-1][0].stop if self._blocks else 0
-                ranks, outputs = slice(rank, rank + len(p.lora_a)), slice(end - len(p.weight), end)
+                ranks, outputs = slice(rank, rank + len(p.lora_a)), slice(end - width, end)
                 self._blocks.append((ranks, outputs, p.scale))
                 self.trained += [p.lora_a, p.lora_b]
         self.read_lora()
+
+    @property
+    def _weight(self) -> Tensor:
+        stored = self._stored
+        return stored.dequantize().to(self.dtype) if isinstance(stored, Matrix4Bit) else stored
 
     def pack(self, *, forward_only: bool) -> None:
         """Make a copy of the weights in the layout that this CPU multiplies fastest."""
         self.packed = cpu.pack(self._weight, self._bias)
         if self.packed and forward_only:
-            self._weight = self._weight.new_empty(0)
+            self._stored = torch.empty(0)
 
     @torch.no_grad()
     def read_lora(self) -> None:

@@ -88,6 +88,8 @@ class Vision:
         for features, leaf in self._graphs.values():
             if leaf.grad is not None:
                 features.backward(leaf.grad)
+
+    def drop_graphs(self) -> None:
         self._graphs.clear()
 
     def weights_changed(self) -> None:

@@ -24,9 +24,8 @@ _FREQUENCIES = (0.5, 1.0, 2.0, 4.0)
 
 def add_robot_tokens(config: ModelConfig, codec: RobotCodec, folder: Path, seed: int) -> None:
     """Save a copy of a pretrained model, with the codec's tokens added."""
-    policy = load_policy(
-        config.model_copy(update={"lora_rank": 0, "dtype": "float32", "compute_dtype": "float32"})
-    )
+    whole = {"lora_rank": 0, "dtype": "float32", "compute_dtype": "float32", "quantize": None}
+    policy = load_policy(config.model_copy(update=whole))
     if codec.camera and not policy.vision:
         raise InputError(f"model.name: {config.name} cannot see. Name a vision-language model.")
     torch.manual_seed(seed)

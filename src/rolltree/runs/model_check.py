@@ -51,6 +51,7 @@ def check_model(config: ModelConfig, *, tiny: bool = False) -> dict[str, Finding
 
 def _findings(policy: Policy, kind: str) -> dict[str, Finding]:
     dtype = str(policy.compute_dtype).removeprefix("torch.")
+    dtype += ", from weights in 4 bits" * bool(policy.quantization)
     model = f"{type(policy.model).__name__}, {kind}, on {policy.device} in {dtype}"
     batches = (
         "in batches" if policy.supports_left_padding else "in batches of prompts of one length"
@@ -133,7 +134,7 @@ def _exactness(policy: Policy) -> dict[str, Finding]:
         f"{'at most' if full else 'on average'} (limit {most:.0e})"
     )
     if policy.on_tree and policy.device.type == "cuda" and not policy.flash:
-        tuned.append("but no FlashAttention, which failed its probe")
+        tuned.append("but no FlashAttention")
     return {
         "tuned code": Finding(bool(tuned), ", ".join(tuned) or "none of its layers has any"),
         "log-probabilities": Finding(sampling <= most and training <= most, logprobs),

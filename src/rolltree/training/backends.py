@@ -3,7 +3,7 @@
 import uuid
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -20,16 +20,17 @@ from rolltree.engines.vllm_server import VllmServer
 from rolltree.episodes import Session
 from rolltree.errors import InputError
 from rolltree.models.config import ModelConfig
-from rolltree.models.hardware import within_memory
+from rolltree.models.hardware import deterministic_kernels, within_memory
 from rolltree.models.loading import announce_training, load_on_host, place
 from rolltree.models.packed import fast_layers
 from rolltree.models.policy import Policy
 from rolltree.rollout.setup import window_size
+from rolltree.training.colocation import Colocation, vllm_python
 from rolltree.training.parallelism import Parallelism
 from rolltree.training.ranks import Ranks
 from rolltree.training.scoring import Scorer
 
-_TOO_LARGE = "Shard the model with train.parallel=fsdp under torchrun, or choose a smaller one"
+_TOO_LARGE = "Set model.quantize=nf4, or shard the model with train.parallel=fsdp under torchrun"
 
 
 class LocalBackend:
@@ -67,11 +68,18 @@ class VllmBackend:
     """
 
     def __init__(
-        self, config: Config, policy: Policy, parallelism: Parallelism, folder: Path
+        self,
+        config: Config,
+        policy: Policy,
+        parallelism: Parallelism,
+        folder: Path,
+        colocation: Colocation | None = None,
     ) -> None:
         self._config, self.policy, self.parallelism = config, policy, parallelism
         self._folder, self._ranks = folder.absolute() / "adapters", parallelism.ranks
         servers = [VllmServer(url, config.vllm) for url in config.vllm.urls]
+        servers += [colocation.server] if colocation else []
+        self._awake = colocation.sampling if colocation else nullcontext
         first = self._ranks.rank % len(servers)
         self._servers = servers[first:] + servers[:first]
         self._name = self._ranks.gather(f"rolltree-{uuid.uuid4().hex[:8]}")[0]
@@ -84,6 +92,7 @@ class VllmBackend:
         window = window_size(config, policy.max_tokens)
         for server in sorted(self._servers, key=lambda server: server.url):
             sessions = self._ranks.on_rank_zero(partial(self._sample, server, adapter, window))
+            policy.take_back_memory()
             # Every rank scores them, as sharded layers are gathered one at a time.
             with torch.no_grad(), self._ranks.collective():
                 for session in sessions:
@@ -93,7 +102,8 @@ class VllmBackend:
 
     @contextmanager
     def current(self, step: int | None = None) -> Iterator[Engine]:
-        yield VllmEngine(self._servers, self.policy, self._publish())
+        with self._awake():
+            yield VllmEngine(self._servers, self.policy, self._publish())
 
     def close(self) -> None:
         for server in self._servers:
@@ -142,31 +152,50 @@ def open_backend(
 ) -> Iterator[LocalBackend | VllmBackend]:
     """Load the model, and put it on its device."""
     with ranks.propagate_errors():
-        _refuse_what_vllm_cannot(config, training=training)
+        _refuse_what_vllm_cannot(config, ranks, training=training)
         # For vLLM an adapter has to stay apart from its base, as it does in training.
-        policy = load_on_host(model, seed=config.seed, training=training or bool(config.vllm.urls))
+        policy = load_on_host(model, seed=config.seed, training=training or config.vllm.in_use)
         if training:
             announce_training(policy, model)
-    # Layers are sharded on their way to the device, which so never holds the whole model.
-    with ranks.collective(), within_memory(_TOO_LARGE):
-        parallelism = Parallelism(policy, ranks, config.train.parallel if training else "ddp")
-        place(policy)
-    if training:
-        fast_layers(policy).keep_outputs(config.train.reuse_mb)
-    if not config.vllm.urls:
-        yield LocalBackend(config, policy, parallelism)
-        return
-    backend = VllmBackend(config, policy, parallelism, folder)
-    try:
+        parallel = config.train.parallel if training else "ddp"
+        if policy.quantization and parallel == "fsdp" and ranks.size > 1:
+            raise InputError("train.parallel: weights in 4 bits cannot be sharded. Set ddp.")
+    colocation = Colocation(config, model, policy) if config.vllm.colocate else None
+    with ExitStack() as stack:
+        policy.deterministic = config.deterministic
+        if config.deterministic and policy.device.type != "cpu":
+            stack.enter_context(deterministic_kernels())
+        # Layers are sharded on their way to the device, which so never holds the whole model.
+        with ranks.collective(), within_memory(_TOO_LARGE):
+            parallelism = Parallelism(policy, ranks, parallel)
+            place(policy)
+        if training:
+            fast_layers(policy).keep_outputs(config.train.reuse_mb)
+        if not config.vllm.in_use:
+            yield LocalBackend(config, policy, parallelism)
+            return
+        backend = VllmBackend(config, policy, parallelism, folder, colocation)
+        stack.callback(backend.close)
+        if colocation:
+            stack.enter_context(colocation.running())
         backend.check()
         yield backend
-    finally:
-        backend.close()
 
 
-def _refuse_what_vllm_cannot(config: Config, *, training: bool) -> None:
-    if not config.vllm.urls:
+def _refuse_what_vllm_cannot(config: Config, ranks: Ranks, *, training: bool) -> None:
+    if not config.vllm.in_use:
         return
+    if config.vllm.colocate:
+        vllm_python(config.vllm.colocate)
+        others = {
+            "vllm.urls": config.vllm.urls,
+            "torchrun": ranks.size > 1,
+            "model.quantize": config.model.quantize,
+            "train.teacher_model": training and config.train.build_algorithm().teacher(),
+            "context.summary_model": config.context.summary_model,
+        }
+        if found := [name for name, is_set in others.items() if is_set]:
+            raise InputError(f"vllm.colocate does not work with {found[0]}. Leave one of them out.")
     low, high = TEMPERATURES
     temperatures = {"eval.temperature": config.eval.temperature}
     if training and config.train.on_policy:
@@ -181,6 +210,4 @@ def _refuse_what_vllm_cannot(config: Config, *, training: bool) -> None:
             "model.train_vision: vLLM would sample without the vision tower's adapter."
         )
     if config.deterministic:
-        raise InputError(
-            "deterministic: vLLM's batches depend on timing. Sample without vllm.urls."
-        )
+        raise InputError("deterministic: vLLM's batches depend on timing. Sample without it.")

@@ -9,10 +9,9 @@ import torch
 from rolltree.episodes import Episode
 from rolltree.errors import InputError
 from rolltree.models.config import ModelConfig
-from rolltree.models.hardware import within_memory
 from rolltree.models.loading import load_chat, load_policy, model_limit
 from rolltree.training.ranks import Ranks
-from rolltree.training.scoring import Scorer
+from rolltree.training.scoring import Scorer, budget_of, halving
 
 
 class Teacher:
@@ -44,9 +43,13 @@ class Teacher:
         own = self._ranks.shard(groups)
         sessions = [s for group in own for e in group for s in e.sessions if s.trained_tokens]
         values = np.zeros(sum(session.trained_tokens for session in sessions), np.float32)
-        with self._ranks.propagate_errors(), within_memory("Set a lower train.micro_batch_tokens"):
-            for chunk in Scorer(self._policy, sessions, micro_batch_tokens).chunks():
+
+        def score(budget: int) -> None:
+            for chunk in Scorer(self._policy, sessions, budget).chunks():
                 values[chunk.indices] = chunk.logprobs.cpu().numpy()
+
+        with self._ranks.propagate_errors():
+            halving(self._policy, budget_of(self._policy, micro_batch_tokens), score)
         ends = np.cumsum([e.trained_tokens for group in own for e in group], dtype=int)
         parts = iter(np.split(values, ends))
         scored = self._ranks.unshard([[next(parts) for _ in group] for group in own])

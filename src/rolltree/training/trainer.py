@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,12 +27,14 @@ from rolltree.training.loss_inputs import (
 )
 from rolltree.training.parallelism import Parallelism, assign_groups_to_ranks, by_kind, is_shard
 from rolltree.training.reference_cache import ReferenceCache
-from rolltree.training.scoring import Scorer
+from rolltree.training.scoring import Scorer, budget_of, halving
 
 _OPTIMIZER_ADVICE = "Set a lower model.lora_rank above 0, or train.parallel=fsdp under torchrun"
 _LARGE_RATE = 0.1
 # Past this, the product of a few layers overflows float32 when a norm squares it.
 _LARGEST_WEIGHT = 1e3
+# In float16, what the loss is scaled to give its heaviest token: first, and after each overflow.
+_SCALED_WEIGHTS = (32, 1, 1 / 32, 1 / 1024)
 
 
 class _Scores(NamedTuple):
@@ -65,6 +68,7 @@ class Trainer:
 
     @torch.no_grad()
     def logprobs(self, episodes: Sequence[Episode], *, reference: bool = False) -> list[np.ndarray]:
+        self.policy.take_back_memory()
         with self._reference_weights() if reference else nullcontext():
             values = self._forward(episodes).logprobs.cpu().numpy()
         return np.split(values, np.cumsum([e.trained_tokens for e in episodes]))[:-1]
@@ -82,7 +86,10 @@ class Trainer:
                     scores = self._forward(episodes, keep=True)
                 chunk_loss = surrogate_loss(loss, select(inputs, slice(None), *scores[:2]))
             with torch.set_grad_enabled(learns):
-                scores = self._forward(episodes, chunk_loss if learns else None, formats)
+                if learns:
+                    scores = self._add_gradient(episodes, chunk_loss, formats, inputs.weights)
+                else:
+                    scores = self._forward(episodes, None, formats)
             value, own = call_loss(loss, select(inputs, slice(None), *scores[:2]))
         except BaseException:
             self.optimizer.zero_grad()  # Part of a batch's gradient must never be applied.
@@ -125,6 +132,39 @@ class Trainer:
             self.optimizer.zero_grad()
         return norm.item()
 
+    def _add_gradient(
+        self,
+        episodes: Sequence[Episode],
+        loss: ChunkLoss,
+        formats: Sequence[tuple[float, bool]],
+        token_weights: Tensor,
+    ) -> _Scores:
+        """The gradient of earlier calls is set aside, so that a pass can start again from zero.
+
+        float16 loses small gradients unless the loss is scaled up. A pass that overflows is
+        repeated with a lower scale, so no step is skipped, and a checkpoint needs no scale.
+        """
+        weights, scales = list(self.weights.values()), [1.0]
+        earlier = [weight.grad for weight in weights]
+        if self.policy.compute_dtype == torch.float16:
+            heaviest = max(token_weights.abs().max().item(), *(weight for weight, _ in formats))
+            scales = [2.0 ** round(math.log2(target / heaviest)) for target in _SCALED_WEIGHTS]
+        for scale in scales:
+            scores = self._forward(episodes, loss, formats, loss_scale=scale)
+            if scale == scales[-1] or self._gradient_is_finite():
+                break
+        for weight, before in zip(weights, earlier, strict=True):
+            if weight.grad is not None and scale != 1:
+                weight.grad /= scale
+            if before is not None:
+                weight.grad = before if weight.grad is None else before.add_(weight.grad)
+        return scores
+
+    def _gradient_is_finite(self) -> bool:
+        grads: list[Any] = [w.grad for w in self.weights.values() if w.grad is not None]
+        norm = _norm([grad.to_local() if is_shard(grad) else grad for grad in grads])
+        return all(self.ranks.gather(bool(norm.isfinite())))
+
     def _forward(
         self,
         episodes: Sequence[Episode],
@@ -132,12 +172,12 @@ class Trainer:
         formats: Sequence[tuple[float, bool]] = (),
         *,
         keep: bool = False,
+        loss_scale: float = 1.0,
     ) -> _Scores:
-        """Score all the trained tokens. With a `loss`, go backward from each chunk of them."""
+        """Score all the trained tokens. With a `loss`, its gradient replaces the weights' own."""
         policy, ranks, sharded = self.policy, self.ranks, self.parallelism.sharded
-        if policy.free_sampler:
-            policy.free_sampler()
-        budget = self._config.micro_batch_tokens or policy.batch_tokens
+        policy.take_back_memory()
+        budget = budget_of(policy, self._config.micro_batch_tokens)
         rows = [(e.group_id, s) for e in episodes for s in e.sessions if s.trained_tokens]
         by_episode = zip(episodes, formats or [(0.0, False)] * len(episodes), strict=True)
         by_row = [own for e, own in by_episode for s in e.sessions if s.trained_tokens]
@@ -145,25 +185,39 @@ class Trainer:
             owners = assign_groups_to_ranks(policy, rows, ranks.size)
             own = [i for i, owner in enumerate(owners) if owner == ranks.rank]
             sessions, taught = [rows[i][1] for i in own], [by_row[i] for i in own]
-            scorer = Scorer(policy, sessions, budget, sharded=sharded, keep=keep, taught=taught)
+            scorer_for = partial(
+                Scorer,
+                policy,
+                sessions,
+                sharded=sharded,
+                keep=keep,
+                taught=taught,
+                loss_scale=loss_scale,
+            )
+            first = scorer_for(budget)
         owners = np.repeat(owners, [session.trained_tokens for _, session in rows])
         in_batch = policy.tensor(np.flatnonzero(owners == ranks.rank))
-        counts = ranks.gather(
-            (len(scorer.micro_batches), scorer.row_tokens, scorer.computed_tokens)
-        )
-        micro_batches, row_tokens, computed = zip(*counts, strict=True)
+        passes = max(ranks.gather(len(first.micro_batches))) if sharded else 0
         found = torch.zeros(2, len(owners), device=policy.device)
-        with (
-            ranks.collective() if sharded else ranks.propagate_errors(),
-            within_memory(f"Set train.micro_batch_tokens below {budget}"),
-        ):
-            for chunk in scorer.chunks():
-                index = in_batch[policy.tensor(chunk.indices)]
-                if loss and (value := loss(index, chunk.logprobs, chunk.entropy)).requires_grad:
-                    value.backward()
-                found[:, index] = torch.stack([chunk.logprobs, chunk.entropy]).detach()
-            for _ in range(max(micro_batches) - len(scorer.micro_batches) if sharded else 0):
+
+        def score(tokens: int) -> Scorer:
+            scorer = first if tokens == budget else scorer_for(tokens)
+            if loss:
+                self.optimizer.zero_grad()
+            with closing(scorer.chunks()) as chunks:
+                for chunk in chunks:
+                    index = in_batch[policy.tensor(chunk.indices)]
+                    if loss and (value := loss(index, chunk.logprobs, chunk.entropy)).requires_grad:
+                        (value * loss_scale).backward()
+                    found[:, index] = torch.stack([chunk.logprobs, chunk.entropy]).detach()
+            for _ in range(passes - len(scorer.micro_batches)):
                 self._idle_micro_batch()
+            return scorer
+
+        with ranks.collective() if sharded else ranks.propagate_errors():
+            scorer = halving(policy, budget, score)
+        counts = ranks.gather((scorer.row_tokens, scorer.computed_tokens))
+        row_tokens, computed = zip(*counts, strict=True)
         metrics: dict[str, Any] = {"row_tokens": sum(row_tokens), "computed_tokens": sum(computed)}
         metrics["shared_token_ratio"] = sum(row_tokens) / max(sum(computed), 1)
         metrics["reused_tokens"] = sum(ranks.gather(scorer.reused_tokens))

@@ -29,7 +29,7 @@ _WEIGHTS = "model.gguf"
 
 def export_ollama(source: Path, out: Path) -> None:
     check_new_folder(out)
-    policy, run = load_trained(source)
+    policy, run = load_trained(source, dequantize=True)
     chat, config = policy.chat, stored_config(run) if run else Config()
     prompts, tools = (sample_prompts(run), tools_shown(run)) if run else ([], [])
     try:
