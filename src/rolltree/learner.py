@@ -158,12 +158,15 @@ class Learner(Evaluator):
         if policy == "model":
             count, size = config.rollout.groups_per_step, config.rollout.group_size
             before = train.sft_steps * train.batch_size + (step - 1 - train.sft_steps) * count
-        prompts = self.plan.training_groups(config.seed, step, count, size, before)
+        draw = partial(self.plan.training_groups, config.seed, step)
+        prompts = draw(count, size, before)
         if groups is not None:
+            if config.rollout.adaptive:
+                prompts += draw(count, size, before, spare=True)
             # Draw extra groups from a separate offset, so later steps keep their tasks.
             last, far = max(groups, default=0), derive_seed(config.seed, step)
-            extra = self.plan.training_groups(config.seed, step, last + 1, size, far)
-            prompts = [prompts[n] if n < count else extra[n] for n in groups]
+            extra = draw(last + 1, size, far)
+            prompts = [prompts[n] if n < len(prompts) else extra[n] for n in groups]
         return self._after_steps(prompts, step - 1)
 
     def rollout(

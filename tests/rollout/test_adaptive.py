@@ -137,6 +137,14 @@ def test_a_failure_is_not_blamed_for_turns_after_all_better_episodes_ended():
     assert found == [[0.625], [0.125, 0.125], [-0.375], [-0.375, -0.375, 0]]
 
 
+def test_spare_tasks_repeat_none_until_a_file_has_been_played_whole():
+    plan = TaskPlan({"": Part(range(24))})
+    steps = [(step, 4, 8, 4 * step, spare) for step in range(3) for spare in (False, True)]
+    groups = [group for step in steps for group in plan.training_groups(7, *step)]
+    for field in ("index", "seed", "group_id"):
+        assert len({getattr(group, field) for group in groups}) == 24
+
+
 def test_a_rehearsal_is_trained_as_a_success_and_is_no_flat_group():
     failed = [[replace(tried(0.0), group_id=str(n)) for _ in range(2)] for n in range(4)]
     replay = replace(tried(1.0), source="replay")

@@ -22,10 +22,10 @@ def derive_seed(*identity: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:7])
 
 
-def shuffled_index(position: int, size: int, seed: int) -> int:
+def shuffled_index(position: int, size: int, seed: int, backwards: bool = False) -> int:
     """The item at a position in endless passes over `size` items, each pass in a new order."""
     epoch, offset = divmod(position, size)
-    return int(_order(size, seed, epoch)[offset])
+    return int(_order(size, seed, epoch)[~offset if backwards else offset])
 
 
 @lru_cache(maxsize=16)  # Each part of a mixture has an order of its own.

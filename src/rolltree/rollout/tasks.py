@@ -73,17 +73,19 @@ class TaskPlan:
         }
 
     def training_groups(
-        self, seed: int, step: int, groups: int, size: int, before: int
+        self, seed: int, step: int, groups: int, size: int, before: int, spare: bool = False
     ) -> list[PromptGroup]:
-        """The groups of a step, given the number that came `before` it."""
+        """The groups of a step, given the number that came `before` it. Its `spare` groups go
+        through each pass from its end, so that no task comes twice until the two meet.
+        """
         order = interleaved({name: part.weight for name, part in self.parts.items()}, before)
         return [
             PromptGroup(
-                group_id=f"{step}-{number}",
-                seed=training_seed(seed, before + number),
+                group_id=f"{step}-{groups * spare + number}",
+                seed=training_seed(seed, ~(before + number) if spare else before + number),
                 size=size,
                 tasks=(tasks := self.parts[name].train),
-                index=shuffled_index(position, len(tasks), seed) if tasks else 0,
+                index=shuffled_index(position, len(tasks), seed, spare) if tasks else 0,
                 environment=name,
             )
             for number, (name, position) in enumerate(islice(order, groups))
