@@ -160,6 +160,10 @@ def open_backend(
         parallel = config.train.parallel if training else "ddp"
         if policy.quantization and parallel == "fsdp" and ranks.size > 1:
             raise InputError("train.parallel: weights in 4 bits cannot be sharded. Set ddp.")
+        if policy.quantization and config.vllm.colocate:
+            raise InputError(
+                "vllm.colocate does not work with model.quantize, or a base in 4 bits."
+            )
     colocation = Colocation(config, model, policy) if config.vllm.colocate else None
     with ExitStack() as stack:
         policy.deterministic = config.deterministic
@@ -190,7 +194,6 @@ def _refuse_what_vllm_cannot(config: Config, ranks: Ranks, *, training: bool) ->
         others = {
             "vllm.urls": config.vllm.urls,
             "torchrun": ranks.size > 1,
-            "model.quantize": config.model.quantize,
             "train.teacher_model": training and config.train.build_algorithm().teacher(),
             "context.summary_model": config.context.summary_model,
         }

@@ -32,6 +32,7 @@ from rolltree.serving.client import ServerError
 log = logging.getLogger(__name__)
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_MOST_SEQUENCES = 256
 # vLLM's own CUDA context and graphs, and the kernels that the trainer has yet to load.
 _MARGIN_BYTES = 1 << 30
 _VARIABLES = {
@@ -41,7 +42,7 @@ _VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
 }
-# Sleep mode refuses expandable segments, and vLLM has packages of its own.
+# Older versions of sleep mode refuse expandable segments, and vLLM has packages of its own.
 _NOT_INHERITED = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTHONPATH", "VLLM_API_KEY")
 
 
@@ -136,7 +137,7 @@ class Colocation:
         options += ["--max-model-len", window_size(self._config, policy.max_tokens)]
         options += ["--logprobs-mode", "processed_logprobs", "--enable-lora"]
         options += ["--max-lora-rank", next((most for most in _LORA_RANKS if most >= rank), rank)]
-        options += ["--max-num-seqs", self._config.rollout.max_concurrent]
+        options += ["--max-num-seqs", min(self._config.rollout.max_concurrent, _MOST_SEQUENCES)]
         options += ["--revision", base.revision] * bool(base.revision)
         options += ["--trust-remote-code"] * model.trust_remote_code
         if policy.vision:
