@@ -27,9 +27,10 @@ from rolltree.robot.simulators import make_metaworld, metaworld_expert
 
 SIZE, FPS, EXECUTE, GOALS = 64, 20, 2, 100
 VIEWS = {"side": View((0, 0.85, 0.17), 180, -5, 0.5), "front": View((0, 0.85, 0.17), -90, -25, 0.5)}
-TRAINING = ["env.observe=both", "robot.horizon=4", "robot.image_size=64", "robot.method=phrases"]
+TRAINING = ["env.observe=both", "robot.horizon=4", "robot.image_size=64"]
 TRAINING += ["robot.target_rmse=0.04", "robot.width=96", "robot.layers=2", "train.batch_size=32"]
 TRAINING += ["train.steps=3000", "train.sft_learning_rate=3e-3", "eval.episodes=0"]
+TRAINING += ["train.schedule=linear", "train.adam_beta1=0.9", "train.loss_mean=episode"]
 
 
 class Reach(gymnasium.Env):

@@ -16,7 +16,7 @@ from rolltree.robot.noisy_experts import TABLE, collect_metaworld
 
 MAX_STEPS = {"window-open-v3": 104, "reach-v3": 64, "button-press-topdown-v3": 88}
 MAX_STEPS |= {"drawer-open-v3": 104, "door-open-v3": 104}
-SFT = ["robot.demonstrations=3", "train.algorithm=sft", "train.steps=200", "eval.episodes=0"]
+SFT = ["robot.demonstrations=3", "train.algorithm=sft", "train.steps=150", "eval.episodes=0"]
 
 
 def reward_model(folder, task):

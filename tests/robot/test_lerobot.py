@@ -23,7 +23,7 @@ SETTINGS = {"env.task": f"{point.__file__}:Filmed", "env.expert": f"{point.__fil
 SETTINGS |= {"env.observe": "both", "env.instruction": "centre", "env.execute": 2}
 SETTINGS |= {"env.max_steps": 20, "robot.demonstrations": 60, "robot.horizon": 4}
 SETTINGS |= {"robot.width": 32, "robot.layers": 1, "robot.image_size": 32, "robot.state_bins": 16}
-SETTINGS |= {"train.sft_steps": 100, "train.steps": 100, "train.sft_learning_rate": 1e-2}
+SETTINGS |= {"train.sft_steps": 100, "train.steps": 100}
 SETTINGS |= {"train.batch_size": 16, "eval.episodes": 0}
 
 
