@@ -1,5 +1,6 @@
 """Weights in 4 bits, against plain transformers with bitsandbytes."""
 
+import subprocess
 import sys
 
 import peft
@@ -94,3 +95,22 @@ def test_what_cannot_be_quantised_is_refused(model_folder, tmp_path, monkeypatch
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(InputError, match=r"rolltree\[nf4\]"):
         load_policy(ModelConfig(name=name, quantize="nf4"))
+
+
+ASKS_FOR_KERNELS = """
+import sys, kernels
+from rolltree.models.config import ModelConfig
+from rolltree.models.loading import load_policy
+
+kernels.get_kernel = lambda name, **_: print(name)
+load_policy(ModelConfig(name=sys.argv[1]))
+assert "bitsandbytes" in sys.modules and sys.modules["kernels"] is kernels
+"""
+
+
+def test_training_asks_the_hub_for_no_kernel(model_folder):
+    pytest.importorskip("kernels")
+    if not torch.cpu.get_capabilities().get("avx512_bf16"):
+        pytest.skip("bitsandbytes asks for no kernel on this CPU")
+    command = [sys.executable, "-c", ASKS_FOR_KERNELS, str(model_folder())]
+    assert subprocess.check_output(command, text=True, stderr=subprocess.STDOUT) == ""

@@ -143,6 +143,8 @@ def load_on_host(
         logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
     with _loading(config.name):
         is_adapter = file_of(config.name, ADAPTER_CONFIG) is not None
+        if training or is_adapter or quantization:
+            quantized.import_without_remote_kernels()
         base = base._replace(name=anchored(base.name))
         options = families.loading_options(architecture)
         # By default, transformers may fetch kernels from the hub, and run them.

@@ -1,6 +1,8 @@
 """Frozen weights in 4 bits, by bitsandbytes, as in QLoRA."""
 
 import importlib.util
+import logging
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +14,25 @@ from rolltree.errors import InputError
 from rolltree.models.config import QUANTIZATION_RECORD, ModelConfig
 from rolltree.models.hardware import Hardware
 from rolltree.models.hub import json_of
+
+
+def import_without_remote_kernels() -> None:
+    """peft imports bitsandbytes wherever it is installed. That would fetch a kernel from the hub
+    and run it: at once on a CPU with bfloat16, and at its first use on a Mac.
+    """
+    if "bitsandbytes" in sys.modules or not importlib.util.find_spec("bitsandbytes"):
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
+    if mps := sys.modules.get("bitsandbytes.backends.mps.ops"):
+        vars(mps)["_kernel_load_failed"] = True
 
 
 def quantization_of(config: ModelConfig, architecture: Any) -> Any:
