@@ -147,12 +147,13 @@ def assert_rounds_like_transformers(folder, **settings):
     half = tiny.load(folder, compute_dtype="bfloat16", **settings)
     full = tiny.load(folder, **settings)
     full.network.load_state_dict(half.network.state_dict())
-    context = CONTEXT
+    contexts = [CONTEXT]
     if half.vision:
         image = tiny.picture(0)
         shown = tiny.Span(tiny.Origin.IMAGE, half.chat.images.tokens(image), image=image)
-        context = [*CONTEXT, shown, tiny.prompt(9 * 9)]
-    sessions = sessions_of(half, context=context)
+        # On either side, one token can have most of the error, so one prompt is too few.
+        contexts = [[*CONTEXT, shown, tiny.prompt(last)] for last in (81, 82, 83)]
+    sessions = [session for context in contexts for session in sessions_of(half, context=context)]
     exact, exact_gradient = plain_results(full, sessions, FULL)
     theirs, their_gradient = plain_results(full, sessions, HALF)
     trainer = Trainer(half, TrainConfig(micro_batch_tokens=48))

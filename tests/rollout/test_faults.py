@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import commands
 import httpx
+import numpy as np
 import pytest
 import tiny
 from agent_playing import HELLO, Clients, Dictated, play_agents, task
@@ -67,7 +68,8 @@ def test_a_crash_is_trained_as_the_worst_of_its_group(config):
         (group,) = learner.rollout(ROWS[:1])
         batch, _ = learner.make_batch([group])
     assert sorted(episode.reward for episode in group) == [-1, -1, -1, 1]
-    assert sorted(sample.advantage for sample in batch) == pytest.approx([-0.5] * 3 + [1.5], 1e-5)
+    at_first_token = sorted(np.ravel(sample.advantage)[0] for sample in batch)
+    assert at_first_token == pytest.approx([-0.5] * 3 + [1.5], 1e-5)
 
 
 def test_evaluations_are_compared_over_the_tasks_that_crashed_too(config, tmp_path):

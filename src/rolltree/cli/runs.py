@@ -17,7 +17,7 @@ Source = Annotated[
     Argument(
         metavar="CONFIG",
         help="A TOML file, or a recipe: agent, demo, dispatch, qa, vqa, research, "
-        "robot, reasoning-gym, gem.",
+        "robot, mt10, reasoning-gym, gem.",
     ),
 ]
 Out = Annotated[Path | None, Option(help="A new folder. By default, one under runs/.")]
