@@ -28,7 +28,6 @@ settings = {
     "env.data": [row(cats, dogs) for cats in range(2, 20) for dogs in range(2, 20)],
     "env.reward": "number",
     "train.steps": 10,
-    "train.learning_rate": 3e-4,
 }
 summary = rolltree.train(rolltree.load_config("agent", settings), "runs/two-calls")
 for stage in ("before", "after"):

@@ -30,10 +30,8 @@ settings = {
     "rollout.legal_actions_only": True,
     "rollout.max_turns": 4,
     "rollout.max_new_tokens": 4,
-    "rollout.temperature": 1.5,
     "train.advantage": "turn",
     "train.steps": 25,
-    "train.learning_rate": 6e-4,
 }
 summary = rolltree.train(rolltree.load_config("qa", settings), "runs/thermostat")
 for stage in ("before", "after"):

@@ -17,7 +17,6 @@ settings = {
     "env.system_prompt": "Be brief.",
     "rollout.max_new_tokens": 16,
     "train.steps": 15,
-    "train.learning_rate": 5e-4,
 }
 summary = rolltree.train(rolltree.load_config("qa", settings), "runs/brief")
 for stage in ("before", "after"):

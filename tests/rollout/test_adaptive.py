@@ -190,6 +190,13 @@ def test_the_first_format_of_the_state_opens(tmp_path):
         read_state(tmp_path)
 
 
+def test_the_second_format_of_the_state_opens():
+    state = read_state(FIXTURE.with_name("adaptive-2"))
+    assert (list(state.open), list(state.solved)) == (["/9"], ["/9", "/5"])
+    assert state.open["/9"].kept == state.solved["/9"] != state.solved["/5"]
+    assert (state.failed_share, state.estimates["/506"].flat) == (0.53125, 4)
+
+
 def test_exploration_follows_the_log_of_the_untried_share():
     logits = torch.tensor([4.0, 2.0, 0.5, 0.0], requires_grad=True)
     chances = logits.softmax(0)
