@@ -27,7 +27,7 @@ from rolltree.errors import InputError
 from rolltree.evaluator import Evaluator, Played
 from rolltree.models.config import ModelConfig
 from rolltree.progress import Progress
-from rolltree.rollout.adaptive import AdaptiveState, with_replay
+from rolltree.rollout.adaptive import AdaptiveState, further_tries, with_replay
 from rolltree.rollout.adaptive_store import read_state
 from rolltree.rollout.collect import collect
 from rolltree.rollout.demonstrations import demonstrate
@@ -226,6 +226,8 @@ class Learner(Evaluator):
         drawn = self.tasks_at(step, groups=range(2 * count))
         prompts = state.prompts(drawn, self.plan, step, revisit=revisit)
         played = self.rollout(prompts, step=step)
+        if revisit and (further := further_tries(prompts, played, step)):
+            prompts, played = prompts + further, played + self.rollout(further, step=step)
         groups = [unfinished_last(with_replay(*pair)) for pair in zip(prompts, played, strict=True)]
         groups += state.rehearsals(prompts, groups, step, count * revisit)
         self._adaptive = {step - 1: state, step: state.after(prompts, groups, step)}

@@ -26,7 +26,13 @@ from rolltree.algorithms.exploration import exploration_advantages
 from rolltree.envs import Observation
 from rolltree.episodes import EpisodeStore
 from rolltree.episodes.record import TurnRecord
-from rolltree.rollout.adaptive import MOST_KEPT, MOST_SOLVED, AdaptiveState, with_replay
+from rolltree.rollout.adaptive import (
+    MOST_KEPT,
+    MOST_SOLVED,
+    AdaptiveState,
+    further_tries,
+    with_replay,
+)
 from rolltree.rollout.adaptive_store import read_state, write_state
 from rolltree.rollout.schedule import PromptGroup
 from rolltree.rollout.tasks import Part, TaskPlan
@@ -111,6 +117,38 @@ def test_while_long_episodes_fail_a_step_plays_more_tasks_in_smaller_groups(leng
     assert [p.size for p in steps.take(lambda *_: tried(0.0, length=length))] == [8, 8]
     assert [p.size for p in steps.take(lambda _, member: tried(member % 2, length=length))] == sizes
     assert [p.size for p in steps.take(lambda *_: tried(0.0))] == [8, 8]
+
+
+def test_short_replies_that_all_fail_get_further_tries_on_up_to_half_of_the_tasks():
+    def further(*groups):
+        prompts = [PromptGroup(f"1-{n}", n, 2, ROWS, n) for n in range(len(groups))]
+        return [(p.index, p.size, p.again) for p in further_tries(prompts, groups, 1)]
+
+    failed = [tried(0.0), tried(0.0)]
+    others = (
+        [tried(1.0), tried(1.0)],
+        [tried(0.0), tried(0.5)],
+        [tried(0.0, length=20)] * 2,
+        [tried(0.0, 0.1, 0.1)] * 2,
+        [replace(tried(0.0), reward=None)] * 2,
+    )
+    assert further(*others, failed) == [(5, 6, True)]
+    assert further(*[failed] * 4) == [(0, 6, True), (1, 6, True)]
+
+
+def test_further_tries_are_trained_and_kept_but_not_scored(model_folder, tmp_path):
+    calls = count()
+
+    def late(completions, **_):
+        return [float(next(calls) == 20) for _ in completions]
+
+    task = {"env.name": "qa", "env.data": [{"prompt": f"{n}?"} for n in range(9)]}
+    more = {"env.reward": late, "rollout.groups_per_step": 2, "train.steps": 1}
+    train(lock(model_folder, **task, **more), tmp_path / "run")
+    (line,) = lines(tmp_path / "run/metrics.jsonl")
+    assert (line["episodes"], line["success_rate"]) == (16, 0)
+    assert (line["adaptive"]["retries"], line["adaptive"]["kept"]) == (24, 1)
+    assert (line["groups"], line["groups_without_variance"]) == (3, 2)
 
 
 def test_successes_take_the_place_of_groups_that_fail_the_newest_first_and_then_in_turn():

@@ -4,6 +4,7 @@ A step plays its new tasks in the run's order. Beside them it returns to open on
 
 - A rare success is kept. It joins later groups of its task, until the model succeeds by itself.
 - Some of those groups branch from one of its turns. So do groups from a best episode that failed.
+- A task whose short replies all fail gets further tries in the same step.
 - While many groups fail whole, a step looks at more tasks, and rehearses earlier successes.
 """
 
@@ -31,6 +32,7 @@ _RARE, _LEARNED = 0.25, 0.5
 _MANY_FAIL = 1 / 3
 # Shorter episodes share nearly all their tokens, so a smaller group would cost no less.
 _SHORT_TOKENS = 16
+_FURTHER = 3
 
 
 @dataclass(frozen=True)
@@ -200,6 +202,23 @@ class AdaptiveState:
         doubt = np.array([1.01 - min(probability(turn), 1) for turn in turns])
         random = np.random.default_rng(derive_seed(task.seed, step))
         return 1 + int(random.choice(len(doubt), p=doubt / doubt.sum()))
+
+
+def further_tries(prompts: Sequence[PromptGroup], played: Groups, step: int) -> list[PromptGroup]:
+    """Where a new task's short replies all failed, look further at once: its prompt is cached, so
+    more cost little. They are a group of their own, or they would flatter the step's score.
+    """
+    new = [(p, group) for p, group in zip(prompts, played, strict=True) if not p.again]
+    stuck = [
+        prompt
+        for prompt, group in new
+        for tries in scored([group])
+        if _failed(tries) and not _long(tries) and all(len(e.turns) == 1 for e in tries)
+    ]
+    return [
+        replace(prompt, group_id=f"{step}-{number}-again", size=_FURTHER * prompt.size, again=True)
+        for number, prompt in enumerate(stuck[: len(new) // 2], len(prompts))
+    ]
 
 
 def with_replay(prompt: PromptGroup, tries: Sequence[Episode]) -> list[Episode]:
