@@ -30,7 +30,7 @@ from rolltree.models.tree import Branch, Ints, Row, Tree
 from rolltree.models.vision import Vision
 
 _EXACT_LOGITS = 256
-_GATHERED_WEIGHTS = 1 << 22
+_GATHERED_WEIGHTS, _GATHERED_IN_CPU_CACHE = 1 << 22, 1 << 18
 
 
 class Policy:
@@ -285,7 +285,8 @@ class Policy:
         log-probability. So the largest of each row are computed again in float32.
         """
         count, bias = min(_EXACT_LOGITS, logits.shape[1]), self.head.bias
-        rows = max(1, _GATHERED_WEIGHTS // (count * states.shape[1]))
+        gathered = _GATHERED_IN_CPU_CACHE if logits.is_cpu else _GATHERED_WEIGHTS
+        rows = max(1, gathered // (count * states.shape[1]))
         for part, own in zip(logits.split(rows), states.float().split(rows), strict=True):
             top = part.topk(count, sorted=False).indices
             exact = (embedding(top, self.head.weight).float() @ own[:, :, None])[..., 0]
