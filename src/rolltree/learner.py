@@ -131,7 +131,7 @@ class Learner(Evaluator):
             raise InputError("sample takes a list of prompts. For one, write sample([prompt]).")
         changes = {"temperature": temperature, "max_new_tokens": max_new_tokens, "group_size": n}
         limits = changed(self.config.rollout, max_turns=1, **changes)
-        if limits.max_new_tokens >= self.window:
+        if limits.reply_limit() >= self.window:
             raise InputError(f"max_new_tokens leaves a prompt no room in {self.window} tokens.")
         self._samplings += 1
         seed = derive_seed(self.config.seed, self._step, self._samplings) if seed is None else seed
@@ -312,7 +312,7 @@ class Learner(Evaluator):
             logprobs = self.teacher_logprobs([sample.episode for sample in batch])
             batch, more = algorithm.with_teacher(batch, logprobs)
             metrics |= more
-        batch = weighted(batch, train.loss_mean, config.rollout.max_new_tokens)
+        batch = weighted(batch, train.loss_mean, config.rollout.reply_limit())
         if config.format_weight or any(sample.episode.follows_schema for sample in batch):
             batch = with_format_loss(batch, train.format_weight, by_success=adaptive)
         if algorithm.needs_reference():

@@ -4,7 +4,7 @@ from unittest import mock
 import playing
 import pytest
 
-from rolltree import InputError, evaluate, load_config, train
+from rolltree import InputError, Learner, evaluate, load_config, train
 from rolltree._util.key_hints import _OTHERS_NAMES
 from rolltree.chat.text import TextCodec
 from rolltree.config import known_keys
@@ -105,3 +105,25 @@ def test_other_trainers_names_lead_to_ours_and_nothing_is_guessed(key, hint):
 
 def test_every_hint_names_a_key():
     assert _OTHERS_NAMES.keys() <= known_keys().keys()
+
+
+@pytest.mark.parametrize(
+    ("settings", "longest"),
+    [
+        ({}, 8),
+        ({"rollout.max_new_tokens": 12, "rollout.min_new_tokens": 12}, 12),
+        ({"rollout.min_new_tokens": 10}, 10),
+        (
+            {"env.data": [{"prompt": "the cat", "answer": "sat"}], "rollout.min_new_tokens": 256},
+            256,
+        ),
+    ],
+)
+def test_generated_questions_have_short_replies_and_a_files_have_long_ones(
+    model_folder, settings, longest
+):
+    base = {"model.name": model_folder(), "rollout.groups_per_step": 1, "eval.episodes": 0}
+    with Learner(load_config("qa", base | settings)) as learner:
+        [group] = learner.rollout()
+    spans = [span for episode in group for span in episode.sessions[0].spans if span.written]
+    assert max(len(span.tokens) for span in spans) == longest

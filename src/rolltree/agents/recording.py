@@ -153,7 +153,7 @@ class RecordingResponder:
             return prompts[0].context
 
         context = checked_context(setup.chat, query, setup.max_tokens, build)
-        return prompts[0], min(setup.rollout.max_new_tokens, setup.max_tokens - len(context))
+        return prompts[0], min(setup.rollout.reply_limit(), setup.max_tokens - len(context))
 
     async def _sample_all(
         self, context: Transcript, query: Query, most: int, purpose: str, listener: Listener | None

@@ -35,8 +35,9 @@ class RolloutConfig(Section):
     """A regular expression. Training samples only replies that match it, and teaches it."""
     min_new_tokens: int = Field(default=0, ge=0)
     """A free turn cannot stop before it has this many tokens."""
-    max_new_tokens: int = Field(default=256, ge=1)
-    """A turn is cut at this many tokens, and the episode ends."""
+    max_new_tokens: int | None = Field(default=None, ge=1)
+    """A turn is cut at this many tokens, and the episode ends. By default the environment's
+    `max_new_tokens`, or 256."""
     max_turns: int | None = Field(default=None, ge=1)
     """An episode ends after this many turns. By default the environment's `max_turns`, or 32."""
     max_prompt_tokens: Annotated[int | None, MAY_CHANGE] = Field(default=None, ge=1)
@@ -51,9 +52,14 @@ class RolloutConfig(Section):
     """The memory for keys and values. By default 2,048, or half of a GPU's free memory, and
     at least what the longest session needs."""
 
+    def reply_limit(self, of_environment: int | None = None) -> int:
+        """What `max_new_tokens` comes to."""
+        own = of_environment and max(of_environment, self.min_new_tokens)
+        return self.max_new_tokens or own or 256
+
     @model_validator(mode="after")
     def _ordered(self) -> Self:
-        if self.min_new_tokens > self.max_new_tokens:
+        if self.min_new_tokens > self.reply_limit():
             raise ValueError("min_new_tokens is above max_new_tokens")
         return self
 

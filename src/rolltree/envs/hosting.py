@@ -47,6 +47,7 @@ class HostedEnvironment:
         self.reads_reasoning = False
         self.reply_format: str | None = None
         self.max_turns: int | None = None
+        self.max_new_tokens: int | None = None
 
     async def reset(self, seed: int, task: Task | None) -> Observation:
         async def start() -> Observation:
@@ -59,6 +60,7 @@ class HostedEnvironment:
         self.reads_reasoning = getattr(self._env, "reads_reasoning", False)
         self.reply_format = getattr(self._env, "reply_format", None)
         self.max_turns = getattr(self._env, "max_turns", None)
+        self.max_new_tokens = getattr(self._env, "max_new_tokens", None)
         return observation
 
     async def step(self, action: Action) -> Observation:

@@ -48,7 +48,7 @@ class Environment(Protocol):
     - `tools`: typed functions or JSON schemas, read after `reset`. Calls are checked against
       them before they reach `step`.
     - `reply_format`: a regular expression for its replies, where it lists no legal actions.
-    - `max_turns`: the default for `rollout.max_turns`.
+    - `max_turns`, `max_new_tokens`: the defaults for those keys of `[rollout]`.
     - `abandon()`: the reward parts due when a limit of the run ends the episode.
     - `expert()`: the scripted policy's next action.
     - `close()`.

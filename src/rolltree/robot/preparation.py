@@ -58,7 +58,7 @@ def prepare_robot(
         else:
             add_robot_tokens(model, codec, start, config.seed)
         model = model.model_copy(update={"name": str(start), "chat_template": None})
-    _check_length(demos, codec, config.rollout.max_new_tokens)
+    _check_length(demos, codec, config.rollout.reply_limit())
     weights = [part.weight for part in config.environments.values()]
     order = by_weight([len(own.moments) for own in parts.values()], weights)
     return model, _examples(demos, order, codec, fingerprint) if has_sft else None

@@ -112,7 +112,7 @@ class _EnvironmentLoop:
                     episode_id=self.id,
                     transcript=context,
                     seed=self._seed("turn"),
-                    max_new_tokens=limits.max_new_tokens,
+                    max_new_tokens=limits.reply_limit(self.env.max_new_tokens),
                     expert=self.env.expert,
                     legal_actions=self.observation.legal_actions,
                     free_tokens=self.setup.max_tokens - len(context),
@@ -185,7 +185,7 @@ class _EnvironmentLoop:
 
     @property
     def _room(self) -> int:
-        return self.setup.max_tokens - self.setup.rollout.max_new_tokens
+        return self.setup.max_tokens - self.setup.rollout.reply_limit(self.env.max_new_tokens)
 
     @property
     def _prompt_limit(self) -> int:

@@ -45,10 +45,10 @@ def prepare_setup(config: Config) -> Callable[[Chat, int | None], RolloutSetup]:
 
     def setup(chat: Chat, model_limit: int | None) -> RolloutSetup:
         size = window_size(config, model_limit)
-        if config.rollout.max_new_tokens >= size:
+        if (most := config.rollout.reply_limit()) >= size:
             raise InputError(
-                f"rollout.max_new_tokens ({config.rollout.max_new_tokens}) leaves no room for a "
-                f"prompt in a window of {size} tokens."
+                f"rollout.max_new_tokens ({most}) leaves no room for a prompt "
+                f"in a window of {size} tokens."
             )
         summariser = (writer, chat, max(size, DEFAULT_WINDOW)) if writer else _summariser(config)
         bound, reward = parts, None

@@ -7,6 +7,8 @@ from rolltree.envs.grading.live_episode import Completion, live_episode
 from rolltree.envs.qa.generated import GENERATORS
 from rolltree.errors import InputError
 
+_GENERATED_ANSWER_TOKENS = 8
+
 
 class Questions:
     """`generate` names the kind of task to make where there is no file."""
@@ -29,6 +31,7 @@ class Questions:
                 f"{self._task.where}: no answer. Name its column with --set "
                 "env.columns.answer=NAME, or give an env.reward that needs none."
             )
+        self.max_new_tokens = None if task else _GENERATED_ANSWER_TOKENS
         if task:
             return Observation()
         options = self._task.columns["options"]
