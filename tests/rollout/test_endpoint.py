@@ -98,7 +98,7 @@ def test_a_tools_image_follows_its_results_as_the_users():
         ([says("Let me th", finish="abort"), says("Done.")], FinishReason.TERMINATED, None),
         ([says("Let me th", finish="content_filter")], FinishReason.ERROR, "content filter"),
         ([says("Let me th", finish="length")], FinishReason.MAX_NEW_TOKENS, None),
-        ([says(None, finish="length")], FinishReason.ERROR, "cut at 128 tokens"),
+        ([says(None, finish="length")], FinishReason.MAX_NEW_TOKENS, None),
         ([(200, {"choices": []})], FinishReason.ERROR, "gave no chat completion"),
         ([(401, {"error": {"message": f"{KEY} is spent"}})], FinishReason.ERROR, "[key] is spent"),
     ],
@@ -133,13 +133,14 @@ def test_scores_in_a_judges_aborted_reply_do_not_count():
             hasty.score([playing.play(playing.rollout_setup(playing.Adding), playing.Says("No."))])
 
 
-def test_an_aborted_summary_does_not_become_the_memory(model_folder, tmp_path):
+@pytest.mark.parametrize("summary", [says("Half a", finish="abort"), says(None, finish="length")])
+def test_an_aborted_or_empty_summary_does_not_become_the_memory(model_folder, tmp_path, summary):
     replies = iter([says("Hello.")])
     settings = {"model.name": model_folder(), "endpoint.model": "m", "endpoint.retry_seconds": 0}
     settings |= {"context.condenser": "endpoint", "context.max_tokens": 900}
     settings |= {"context.memory_tokens": 6, "rollout.max_new_tokens": 64}
     settings |= {"model.tool_format": "builtin"}
-    with answering(lambda *_: next(replies, says("Half a", finish="abort"))) as url:
+    with answering(lambda *_: next(replies, summary)) as url:
         config = load_config("research", settings | {"endpoint.url": url})
         evaluate(config, tmp_path, episodes=1, policy="scripted")
     (episode,) = EpisodeStore.of_run(tmp_path)

@@ -40,7 +40,7 @@ def run(request, model_folder, tmp_path_factory):
 
 
 @contextmanager
-def server(*names, message=None):
+def server(*names, message=None, finish_reason="stop"):
     requests, message = [], message or {"content": "a", "tool_calls": [CALL]}
 
     def answer(path, body, headers):
@@ -49,8 +49,8 @@ def server(*names, message=None):
             return 200, {"data": [{"id": name} for name in names]}
         if path != "/v1/chat/completions":
             return 404, "Not found"
-        said = message if "tools" in body else {"content": "a"}
-        return 200, {"choices": [{"message": said, "finish_reason": "stop"}]}
+        said = message if "tools" in body or finish_reason != "stop" else {"content": "a"}
+        return 200, {"choices": [{"message": said, "finish_reason": finish_reason}]}
 
     with answering(answer) as url:
         yield f"{url}/v1", requests
@@ -79,6 +79,13 @@ def test_a_server_plays_the_runs_held_out_tasks_and_is_paired_with_it(
 
 
 @pytest.mark.parametrize("run", ["qa"], indirect=True)
+def test_a_reply_that_the_server_cut_to_nothing_counts_as_a_failure(run, tmp_path, capsys):
+    with server("mine", message={"content": ""}, finish_reason="length") as (url, _):
+        commands.run(capsys, "eval", run, "--url", url, "--out", tmp_path / "out")
+    endings = [(e.finish_reason, e.reward, e.error) for e in EpisodeStore.of_run(tmp_path / "out")]
+    assert endings == [("max_new_tokens", 0, None)] * 4
+
+
 def test_a_runs_folder_stands_for_its_trained_model(run, tmp_path, capsys):
     assert commands.run(capsys, "eval", run, "--out", tmp_path / "out").code == 0
     again, after = (

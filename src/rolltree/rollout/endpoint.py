@@ -79,8 +79,8 @@ class EndpointSampler:
                 "The endpoint cut a reply at its limit, which reasoning counts against too. "
                 "Raise rollout.max_new_tokens, if that is not meant."
             )
-        if not (tokens := self._tokenize(reply, turn_input, cut=cut)):
-            raise EnvironmentFailed(f"endpoint: the reply was cut at {most} tokens, without text")
+        # Servers hold back an unfinished call. That is a cut turn too, and a turn needs a token.
+        tokens = self._tokenize(reply, turn_input, cut=cut) or transcript.chat.codec.encode(" ")
         if tools and self._config.tool_format == "native":
             as_read = transcript.chat.read(tokens, transcript.text, tools)
             came = json.loads(_valid_unicode(json.dumps(came, ensure_ascii=False)))
