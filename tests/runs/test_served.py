@@ -78,7 +78,6 @@ def test_a_server_plays_the_runs_held_out_tasks_and_is_paired_with_it(
     assert compare(run, tmp_path / "out")["settings"]["server.model"] == [None, "mine"]
 
 
-@pytest.mark.parametrize("run", ["qa"], indirect=True)
 def test_a_reply_that_the_server_cut_to_nothing_counts_as_a_failure(run, tmp_path, capsys):
     with server("mine", message={"content": ""}, finish_reason="length") as (url, _):
         commands.run(capsys, "eval", run, "--url", url, "--out", tmp_path / "out")
@@ -86,6 +85,7 @@ def test_a_reply_that_the_server_cut_to_nothing_counts_as_a_failure(run, tmp_pat
     assert endings == [("max_new_tokens", 0, None)] * 4
 
 
+@pytest.mark.parametrize("run", ["qa"], indirect=True)
 def test_a_runs_folder_stands_for_its_trained_model(run, tmp_path, capsys):
     assert commands.run(capsys, "eval", run, "--out", tmp_path / "out").code == 0
     again, after = (
